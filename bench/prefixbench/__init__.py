@@ -1,0 +1,32 @@
+"""Measures how agent context strategies use the prefix cache of an LLM server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prefixbench.analysis.tables import Run, load
+    from prefixbench.chat import Reply, Request
+    from prefixbench.errors import RunError, UserError
+    from prefixbench.runner import run
+    from prefixbench.strategies import Host, Strategy, make_strategy
+
+# Imported on first use, so that `--help` does not wait for pandas.
+_HOMES = {
+    "Host": "strategies",
+    "Reply": "chat",
+    "Request": "chat",
+    "Run": "analysis.tables",
+    "RunError": "errors",
+    "Strategy": "strategies",
+    "UserError": "errors",
+    "load": "analysis.tables",
+    "make_strategy": "strategies",
+    "run": "runner",
+}
+__all__ = ["Host", "Reply", "Request", "Run", "RunError", "Strategy", "UserError", "load", "make_strategy", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(import_module(f"prefixbench.{_HOMES[name]}"), name)

@@ -1,0 +1,36 @@
+"""Paired comparisons."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+LEAST_UNITS = 3
+TOO_FEW = "too few to compare"
+UNCLEAR = "no clear difference"
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    low: float | None  # the 95% interval
+    high: float | None
+    units: int
+
+    def verdict(self, less: str = "faster", more: str = "slower") -> str:
+        if self.low is None or self.high is None:
+            return TOO_FEW
+        return less if self.high < 0 else more if self.low > 0 else UNCLEAR
+
+
+def paired(values: "pd.Series[float]", baseline: "pd.Series[float]") -> Difference | None:
+    """A t-interval for the mean difference. None unless both have the same units, all known."""
+    gaps = values - baseline
+    if gaps.empty or gaps.isna().any():
+        return None
+    mean, units = float(gaps.mean()), len(gaps)
+    if units < LEAST_UNITS:
+        return Difference(mean, None, None, units)
+    from scipy.special import stdtrit
+
+    margin = float(stdtrit(units - 1, 0.975) * gaps.std() / units**0.5)
+    return Difference(mean, mean - margin, mean + margin, units)

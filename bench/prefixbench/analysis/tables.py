@@ -1,0 +1,74 @@
+"""A run folder as pandas frames."""
+
+import typing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import pandas as pd
+
+from prefixbench.analysis import summary
+from prefixbench.chat import Json
+from prefixbench.records import Line, Pass, Record, Scrape
+from prefixbench.store import read_lines, read_meta
+
+# Nullable types, so that an unknown count is never a zero.
+_DTYPES = {int: "Int64", float: "Float64", bool: "boolean"}
+
+
+def _frame(folder: Path, kind: type[Line]) -> pd.DataFrame:
+    lines = read_lines(folder, kind)
+    columns = {}
+    for field in msgspec.structs.fields(kind):
+        types = (field.type,) if typing.get_origin(field.type) in (dict, list) else typing.get_args(field.type)
+        dtype = _DTYPES.get((types or (field.type,))[0], "object")
+        columns[field.name] = pd.Series([getattr(line, field.name) for line in lines], dtype=dtype)
+    return pd.DataFrame(columns)
+
+
+@dataclass
+class Run:
+    folder: Path
+    meta: Json  # run.json
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """A row for each request, in the order in which they ended."""
+        frame = _frame(self.folder, Record)
+        frame["uncached_tokens"] = (frame.prompt_tokens - frame.cached_tokens).clip(lower=0)
+        own_wait_s = frame.ttft_s.where(frame.kind == "turn", 0.0)
+        frame["wait_s"] = own_wait_s + frame.late_s + frame.held_s
+        return frame
+
+    @cached_property
+    def passes(self) -> pd.DataFrame:
+        """A row for each cold-started repeat of an arm that came to an end."""
+        return _frame(self.folder, Pass)
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """The server's counters and gauges over time, under names that all engines share."""
+        frame = _frame(self.folder, Scrape)
+        return frame.drop(columns=["values", "series"]).join(pd.DataFrame(list(frame["values"]), dtype="Float64"))
+
+    @cached_property
+    def raw_metrics(self) -> pd.DataFrame:
+        """The server's own series at the start and the end of each arm."""
+        rows = [
+            (s.arm, s.repeat, s.time_s, *item) for s in read_lines(self.folder, Scrape) for item in s.series.items()
+        ]
+        return pd.DataFrame(rows, columns=["arm", "repeat", "time_s", "series", "value"])
+
+    @cached_property
+    def conversations(self) -> pd.DataFrame:
+        """A row for each conversation in each repeat of each arm."""
+        return summary.by_conversation(self.requests)
+
+    def summary(self, cache_price_ratio: float = summary.CACHE_PRICE_RATIO) -> pd.DataFrame:
+        """A row for each arm, with the fields of `report --format json`."""
+        return pd.DataFrame(summary.by_arm(self, cache_price_ratio)).convert_dtypes()
+
+
+def load(folder: str | Path) -> Run:
+    return Run(Path(folder), read_meta(Path(folder)))

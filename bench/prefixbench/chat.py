@@ -1,0 +1,135 @@
+"""Requests, replies and conversation scripts. Messages and tools are plain OpenAI-style dicts."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Message = Json
+Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What is sent to the model. Its messages are shared with the script: copy one before changing it."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Json] = ()
+    max_tokens: int = 1
+    fixed_length: bool = True  # generate exactly `max_tokens`, where the server can
+
+
+@dataclass(slots=True)
+class Reply:
+    """What came back. A count that the server did not report is None."""
+
+    message: Message = field(default_factory=lambda: {"role": "assistant", "content": ""})
+    finish_reason: str | None = None
+    error: str | None = None
+    server_lost: bool = False  # it hung or is gone, so later requests are pointless
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    ttft_s: float | None = None
+    first_chunk_s: float | None = None
+    total_s: float | None = None
+    queue_s: float | None = None  # these three are the server's own times
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    slot: int | None = None
+    replica: int | None = None
+    extras: Json = field(default_factory=dict)  # the stream's other top-level fields
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One model call: the messages that arrived since the last reply, and the scripted reply."""
+
+    inputs: tuple[Message, ...]
+    reply: Message
+    pause_s: float = 0.0  # how long the tool or the user took before this turn
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    id: str
+    system: tuple[Message, ...]
+    tools: tuple[Json, ...]
+    turns: tuple[Turn, ...]
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def tool_call(call_id: str, name: str, arguments: Json, thought: str = "") -> Message:
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    calls = [{"id": call_id, "type": "function", "function": function}]
+    return {"role": "assistant", "content": thought, "tool_calls": calls}
+
+
+def tool_result(call_id: str, text: str) -> Message:
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
+
+
+def function_tool(name: str, description: str, properties: Json, required: Sequence[str]) -> Json:
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def functions_of(message: Message) -> list[Json]:
+    return [call["function"] for call in message.get("tool_calls") or ()]
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+
+
+def with_text(message: Message, before: str = "", after: str = "") -> Message:
+    """A copy with text around its content. Content parts stay parts."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return {**message, "content": before + content + after}
+    head, tail = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+    return {**message, "content": [*head, *content, *tail]}
+
+
+def split_system(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """The leading system messages, and the rest."""
+    end = 0
+    while end < len(messages) and messages[end]["role"] in ("system", "developer"):
+        end += 1
+    return list(messages[:end]), list(messages[end:])
+
+
+def transcript(message: Message) -> str:
+    """A message as role-labelled plain text."""
+    lines = [f"{message['role'].upper()}: {text_of(message)}"]
+    lines += [f"  CALL {function['name']} {function['arguments']}" for function in functions_of(message)]
+    return "\n".join(lines)
+
+
+_PIECE = re.compile(r"[^\W\d_]{1,10}|\d|\n\s*|[^\w\s]{1,3}|_")
+MESSAGE_FRAME_TOKENS = 6  # role and separators
+
+
+@lru_cache(maxsize=1 << 16)
+def estimate_tokens(text: str) -> int:
+    """A count that needs no tokenizer, so that workloads and strategies act alike on every model."""
+    return _PIECE.subn("", text)[1]
+
+
+def message_tokens(message: Message) -> int:
+    total = MESSAGE_FRAME_TOKENS + estimate_tokens(text_of(message))
+    for function in functions_of(message):
+        total += 3 * MESSAGE_FRAME_TOKENS + estimate_tokens(function["arguments"])
+    return total
+
+
+def request_tokens(request: Request) -> int:
+    tools = estimate_tokens(json.dumps(request.tools)) if request.tools else 0
+    return tools + sum(map(message_tokens, request.messages))

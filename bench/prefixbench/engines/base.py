@@ -1,0 +1,176 @@
+"""What differs between servers. The base class is any OpenAI-compatible one."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from prefixbench import hardware
+from prefixbench.chat import Json, Reply, Request
+from prefixbench.client import Client
+from prefixbench.config import ServerConfig
+from prefixbench.engines.metrics import Sample, total
+from prefixbench.engines.process import Command
+from prefixbench.errors import UserError
+from prefixbench.models import Model, default_model, find_model, template_file
+
+if TYPE_CHECKING:
+    from prefixbench.models.prompter import Prompter
+
+Reset = Literal["flush", "salt", "restart", "nonce"]
+SERVED_NAME = "prefixbench"
+DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 32_768, "metal": 32_768}
+
+
+@dataclass
+class Resolved:
+    """What the running server says of itself. None is unknown."""
+
+    version: str | None = None
+    context: int | None = None
+    block_tokens: int | None = None
+    cache_tokens: int | None = None
+    slots: int | None = None
+    caching: bool | None = None
+    precision: str | None = None
+    details: Json = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Engine:
+    name: ClassVar[str] = "openai"
+    owner: ClassVar[str | None] = None  # `owned_by` in the server's model list
+    reads_gguf: ClassVar[bool] = False
+    has_slots: ClassVar[bool] = False
+    fixes_length: ClassVar[bool] = False  # it generates exactly `max_tokens` when asked to
+    may_truncate: ClassVar[bool] = True  # it may cut a long prompt and still answer 200
+    ranked_on_cpu: ClassVar[bool] = True
+    output_margin_tokens: ClassVar[int] = 0  # part of the context that it keeps to itself
+    count_fix: ClassVar[str] = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
+    ready_path: ClassVar[str] = "/health"
+    counters: ClassVar[dict[str, str]] = {}  # common name → the server's series
+    gauges: ClassVar[dict[str, str]] = {}
+    settings: ClassVar[tuple[str, ...]] = ()  # the engine-specific keys of `server` that apply
+
+    def __init__(self, config: ServerConfig) -> None:
+        self.config = config
+        self.device = hardware.device()
+        self.served_name = SERVED_NAME
+        self.log: Path | None = None  # of a launched server
+
+    @cached_property
+    def model(self) -> Model:
+        return find_model(self.config.model or default_model(self.reads_gguf))
+
+    @cached_property
+    def template_file(self) -> Path | None:
+        return template_file(self.config, self.model)
+
+    @property
+    def template(self) -> str:
+        return self.template_file.read_text(encoding="utf-8-sig") if self.template_file else self.model.own_template
+
+    @cached_property
+    def prompter(self) -> "Prompter | None":
+        """None where the tokenizer is not at hand."""
+        from prefixbench.models.prompter import Prompter
+
+        if self.config.url or not self.template or not (self.model.path / "tokenizer.json").is_file():
+            return None
+        return Prompter(self.model, self.template)
+
+    @cached_property
+    def context(self) -> int:
+        """The context to launch with."""
+        limit, wanted = self.model.context_tokens, self.config.context
+        if limit and wanted and wanted > limit:
+            raise UserError(f"{self.model.name} holds {limit:,} tokens, not {wanted:,}: lower server.context.")
+        default = DEFAULT_CONTEXT[self.device]
+        return wanted or min(default, limit or default, self.config.cache_tokens or default)
+
+    def check(self) -> None:
+        """Refuses settings that cannot work, before anything is installed or started."""
+        for key in ("slots", "host_cache_mib", "quantization"):
+            if key not in self.settings and getattr(self.config, key) != ServerConfig.model_fields[key].default:
+                raise UserError(f"server.{key} does not apply to {self.name}: remove it.")
+        if self.context > (self.config.cache_tokens or self.context):
+            raise UserError(
+                "The cache must hold one whole context: raise server.cache_tokens, or lower server.context."
+            )
+
+    def command(self, port: int, scratch: Path) -> Command:
+        """Installs what is missing. The user's `args` are added afterwards."""
+        raise UserError("The engine 'openai' cannot be launched: give its server.url.")
+
+    async def ready(self, client: Client) -> bool:
+        return await client.call(self.ready_path) is not None
+
+    async def wants_relaunch(self, client: Client) -> bool:
+        """True when a look at the running server has changed `command`."""
+        return False
+
+    async def inspect(self, client: Client, listing: Json) -> Resolved:
+        """`listing` is the model's entry in /v1/models."""
+        return Resolved(context=listing.get("max_model_len"))
+
+    def resets(self) -> tuple[Reset, ...]:
+        """Ways to a cold cache on a launched server, best first."""
+        return ("restart",)
+
+    async def flush(self, client: Client) -> bool:
+        return False
+
+    def body(self, request: Request) -> Json:
+        body = {
+            "model": self.served_name,
+            "messages": request.messages,
+            "max_tokens": request.max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if request.tools:
+            body["tools"] = request.tools
+        if self.fixes_length and request.fixed_length and request.max_tokens > 1:
+            body["ignore_eos"] = True
+        return body
+
+    def slot_fields(self, slot: int) -> Json:
+        return {}
+
+    async def chat(self, client: Client, body: Json) -> Reply:
+        """Sends one request, and adds what only this engine reports."""
+        return await client.chat(body)
+
+    async def token_ids(self, client: Client, body: Json) -> list[int] | None:
+        """The server's own tokens of the rendered prompt, where it offers them."""
+        return None
+
+    def read_counters(self, samples: list[Sample]) -> dict[str, float | None]:
+        return {common: total(samples, series) for common, series in (self.counters | self.gauges).items()}
+
+    def user_value(self, *flags: str) -> str | None:
+        """The last value that the user's `args` give to one of these flags."""
+        words = [word for arg in self.config.args for word in arg.split("=", 1)]
+        values = [value for flag, value in zip(words, [*words[1:], ""], strict=False) if flag in flags]
+        return values[-1] if values else None
+
+
+def flags(**options: object) -> list[str]:
+    """`a_b=1` gives `--a-b 1`, True gives the bare flag, and None or False nothing."""
+    argv = []
+    for name, value in options.items():
+        if value is not None and value is not False:
+            argv += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return argv
+
+
+def by_template(template: str, choices: Iterable[tuple[str, str]]) -> str | None:
+    """The first choice whose pattern is in the chat template."""
+    return next((choice for pattern, choice in choices if re.search(pattern, template, re.DOTALL)), None)
+
+
+def seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000

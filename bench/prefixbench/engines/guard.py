@@ -1,0 +1,71 @@
+"""Runs a server, and kills it when prefixbench goes away, even by `kill -9`.
+
+A script of its own, on the standard library alone: guard.py LOG SCRATCH_DIR COMMAND...
+Its standard input is a pipe from the parent, which the system closes when the parent ends.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+_PATH = re.compile(r"(?<![\w.…/])(?:file://)?(/[\w.+@~-]+)(?:/[\w.+@~-]+)*/([\w.+@~-]+)")
+GRACE_S = 5
+
+
+def without_paths(text: str) -> str:
+    """Cuts this machine's absolute paths to their last part. Routes such as /v1/models stay."""
+    return _PATH.sub(lambda found: f"…/{found[2]}" if os.path.isdir(found[1]) else found[0], text)  # noqa: PTH112
+
+
+def main(log: str, scratch: str, *command: str) -> int:
+    with Path(log).open("a", buffering=1, encoding="utf-8") as file:
+        try:
+            server = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd=scratch,
+                process_group=0,
+                errors="replace",
+            )
+        except OSError as error:
+            file.write(without_paths(f"{error}\n"))
+            return 127
+
+        def send(signal_number: int) -> None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(server.pid, signal_number)
+
+        def stop(*_: object) -> None:
+            send(signal.SIGTERM)
+            signal.alarm(GRACE_S)
+
+        def watch_parent() -> None:
+            os.read(0, 1)
+            stop()
+
+        def copy_log() -> None:
+            for line in server.stdout or ():
+                file.write(without_paths(line))
+
+        signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))
+        signal.signal(signal.SIGTERM, stop)
+        copier = threading.Thread(target=copy_log, daemon=True)
+        copier.start()
+        threading.Thread(target=watch_parent, daemon=True).start()
+        status = server.wait()
+        send(signal.SIGKILL)  # workers that outlived it
+        copier.join(GRACE_S)
+    shutil.rmtree(scratch, ignore_errors=True)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,178 @@
+"""llama.cpp's llama-server."""
+
+import re
+import shutil
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from prefixbench import hardware
+from prefixbench.chat import Json, Reply, Request, user
+from prefixbench.client import Client
+from prefixbench.config import ServerConfig
+from prefixbench.engines.base import Engine, Reset, Resolved, flags, seconds
+from prefixbench.engines.install import conda_prefix
+from prefixbench.engines.process import HOST, Command
+from prefixbench.errors import UserError
+
+CONDA_BUILDS = {"cuda": "cuda*", "metal": "*", "cpu": "cpu*"}  # every Apple-silicon build has Metal
+INSTRUCTION_SETS = {"avx2": "AVX2", "avx512f": "AVX512"}  # the CPU's name → llama.cpp's
+DEFAULT_HOST_CACHE_MIB = 8192
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+    owner = "llamacpp"
+    reads_gguf = True
+    has_slots = True
+    fixes_length = True
+    may_truncate = False
+    output_margin_tokens = 1
+    count_fix = "use a newer llama.cpp"
+    settings = ("slots", "host_cache_mib", "quantization")
+    counters: ClassVar = {
+        "uncached_tokens": "llamacpp:prompt_tokens_total",
+        "cached_tokens": "llamacpp:prompt_tokens_cached_total",
+        "output_tokens": "llamacpp:tokens_predicted_total",
+        "prefill_s": "llamacpp:prompt_seconds_total",
+    }
+    gauges: ClassVar = {"running": "llamacpp:requests_processing", "waiting": "llamacpp:requests_deferred"}
+
+    def __init__(self, config: ServerConfig) -> None:
+        super().__init__(config)
+        self._needs_verbose_flag = False
+        self._slots = 0
+
+    def check(self) -> None:
+        super().check()
+        capacity = self.config.cache_tokens
+        if capacity and (capacity != self.slots * self.context or self.config.host_cache_mib):
+            raise UserError(
+                f"llama.cpp's capacity is slots × context ({self.slots} × {self.context:,}) with no host cache: "
+                "make server.cache_tokens agree."
+            )
+
+    @property
+    def slots(self) -> int:
+        return self.config.slots or (self.config.cache_tokens or self.context) // self.context
+
+    @property
+    def host_cache_mib(self) -> int:
+        if given := self.user_value("--cache-ram", "-cram"):
+            return int(given) if given.lstrip("-").isdigit() else DEFAULT_HOST_CACHE_MIB
+        if self.config.cache_tokens or not self.config.caching:
+            return 0
+        return DEFAULT_HOST_CACHE_MIB if self.config.host_cache_mib is None else self.config.host_cache_mib
+
+    @cached_property
+    def program(self) -> Path:
+        found = shutil.which(Path(self.config.package or "llama-server").expanduser())
+        if found:
+            return Path(found).absolute()
+        if self.config.package:
+            raise UserError(f"{self.config.package} is not a program: server.package must name a llama-server.")
+        spec = f"llama.cpp >=9222 {CONDA_BUILDS[self.device]}"
+        return conda_prefix("llamacpp", spec) / "bin" / "llama-server"
+
+    def command(self, port: int, scratch: Path) -> Command:
+        arguments = flags(
+            model=self.model.gguf(self.config.quantization, self.template_file),
+            alias=self.served_name,
+            host=HOST,
+            port=port,
+            ctx_size=self.context * self.slots,
+            parallel=self.slots,  # when given, each slot has a pool of its own
+            cache_ram=self.host_cache_mib,
+            no_cache_prompt=not self.config.caching,
+            chat_template_file=self.template_file,
+            flash_attn="on" if self.device == "cpu" else None,
+            gpu_layers="0" if self.device == "cpu" else "all",
+            metrics=True,
+            slot_save_path=scratch,  # enables erasing a slot
+            no_webui=True,
+            offline=True,
+            timeout=round(self.config.timeout_s) + 1,
+            verbose=self._needs_verbose_flag,
+            log_disable=self._needs_verbose_flag,  # a verbose log holds every prompt, and is slow
+        )
+        return Command([str(self.program), *arguments])
+
+    async def wants_relaunch(self, client: Client) -> bool:
+        """Older builds name the slot only under --verbose."""
+        self._slots = (await client.json("/props")).get("total_slots", 0)
+        if self._needs_verbose_flag or self._slots == 1:
+            return False
+        reply = await self.chat(client, self.body(Request([user("Hello")])))
+        self._needs_verbose_flag = reply.slot is None
+        return self._needs_verbose_flag
+
+    async def inspect(self, client: Client, listing: Json) -> Resolved:
+        props = await client.json("/props")
+        self._slots = props.get("total_slots", 0)
+        limits = (props.get("default_generation_settings", {}).get("n_ctx"), listing.get("meta", {}).get("n_ctx_train"))
+        context = min(filter(None, limits), default=None)
+        resolved = Resolved(props.get("build_info"), context, block_tokens=1, slots=self._slots or None)
+        if self.log is None:
+            return resolved
+        unified = self.user_value("--kv-unified", "-kvu") is not None
+        resolved = replace(
+            resolved,
+            cache_tokens=context and context * (1 if unified else self._slots),
+            caching=self.config.caching and self.user_value("--no-cache-prompt") is None,
+            precision=self.model.path.stem if self.model.is_gguf else self.config.quantization,
+            details={"host_cache_mib": self.host_cache_mib},
+        )
+        # conda-forge's build reports itself as b1.
+        for record in self.program.resolve().parents[1].glob("conda-meta/llama.cpp-*.json"):
+            resolved.version = f"conda-forge {record.stem}"
+        if self._needs_verbose_flag:
+            resolved.details["log"] = "start-up only: this build names slots only in verbose mode"
+        note_instruction_sets(resolved, self.log, self.device)
+        return resolved
+
+    def resets(self) -> tuple[Reset, ...]:
+        # No route clears the host cache.
+        return ("restart",) if self.host_cache_mib else ("flush", "restart")
+
+    async def flush(self, client: Client) -> bool:
+        erased = [await client.json(f"/slots/{slot}?action=erase", {}) for slot in range(self._slots)]
+        return bool(erased) and all(erased)
+
+    def body(self, request: Request) -> Json:
+        body = super().body(request)
+        if self._slots > 1:
+            body["verbose"] = True
+        if request.max_tokens > 1:
+            body["timings_per_token"] = True  # marks the first token even when the tool parser holds it back
+        return body
+
+    def slot_fields(self, slot: int) -> Json:
+        return {"id_slot": slot}
+
+    async def chat(self, client: Client, body: Json) -> Reply:
+        # It drops the connection after a stream, though it says keep-alive.
+        reply = await client.chat(body, reuse_connection=False)
+        timings = reply.extras.get("timings") or {}
+        if reply.cached_tokens is None:
+            reply.cached_tokens = timings.get("cache_n")
+        reply.prefill_s, reply.decode_s = (seconds(timings.get("prompt_ms")), seconds(timings.get("predicted_ms")))
+        reply.slot = 0 if self._slots == 1 else reply.extras.get("__verbose", {}).get("id_slot", body.get("id_slot"))
+        return reply
+
+    async def token_ids(self, client: Client, body: Json) -> list[int] | None:
+        prompt = (await client.json("/apply-template", body)).get("prompt")
+        return prompt and (await client.json("/tokenize", {"content": prompt, "add_special": True})).get("tokens")
+
+
+def note_instruction_sets(resolved: Resolved, log: Path, device: hardware.Device) -> None:
+    line = re.search(r"CPU : (.* = 1.*)", log.read_text(errors="replace"))
+    if not line:
+        return
+    built = resolved.details["instruction_sets"] = re.findall(r"(\w+) = 1\b", line[1])
+    unused = [name for flag, name in INSTRUCTION_SETS.items() if flag in hardware.cpu_flags() and name not in built]
+    if unused and device == "cpu":
+        resolved.notes.append(
+            f"This llama.cpp build does not use the CPU's {' and '.join(unused)}, which slows decoding most. "
+            "For true times, put llama-server from an official llama.cpp release on PATH."
+        )

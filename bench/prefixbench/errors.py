@@ -1,0 +1,20 @@
+"""The two failures that reach the user as a message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """The call or an input is wrong. Exit status 2."""
+
+
+class RunError(Exception):
+    """A server, download or measurement failed. Exit status 1."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> UserError:
+    """An error for a mistyped name, which offers the nearest right one."""
+    names = list(choices)
+    if nearest := get_close_matches(str(name).lower(), names, n=1):
+        return UserError(f"Unknown {what} '{name}': did you mean '{nearest[0]}'?")
+    return UserError(f"Unknown {what} '{name}': " + (f"use one of {', '.join(names)}." if names else "remove it."))

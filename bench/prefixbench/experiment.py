@@ -1,0 +1,174 @@
+"""From a config file and its overrides to a validated list of arms."""
+
+import copy
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from prefixbench import hardware
+from prefixbench.chat import Json
+from prefixbench.config import Config, LoadConfig, ServerConfig
+from prefixbench.errors import UserError, unknown
+from prefixbench.strategies import StrategySpec, with_option
+from prefixbench.workloads import Workload
+
+MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_DEPTH = 32
+MAX_CONFIG_VALUES = 100_000
+MAX_ARMS = 10_000
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One server setting × workload × strategy × load."""
+
+    name: str
+    server: ServerConfig
+    workload: Workload
+    strategy: StrategySpec
+    load: LoadConfig
+    point: Json = field(default_factory=dict)  # the swept keys and their values here
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    config: Config
+    arms: list[Arm]
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_experiment(source: str | Path | Json, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    """`source` is a file, the name of a shipped config or a dict. `overrides` has dotted keys."""
+    name, raw = ("run", source) if isinstance(source, dict) else _read(source)
+    overrides = overrides or {}
+    config = _validate(_with(raw, overrides))
+    if config.on_accelerator and not config.server.url and hardware.device() != "cpu":
+        raw = _with(raw, config.on_accelerator)
+    raw = _with(raw, overrides)
+    # A value given for this run ends the sweep over its key, which would otherwise overrule it.
+    sweep = {key: values for key, values in config.sweep.items() if key not in overrides}
+    raw = {**raw, "sweep": sweep, "on_accelerator": {}}
+    return Experiment(name, _validate(raw), _arms(raw, sweep))
+
+
+def _arms(raw: Json, sweep: dict[str, list[Any]]) -> list[Arm]:
+    if "repeats" in sweep:
+        raise UserError("'repeats' cannot be swept: set it once.")
+    endings = [key.rsplit(".", 1)[-1] for key in sweep]
+    shown = endings if len(set(endings)) == len(endings) else list(sweep)
+    arms: dict[str, Arm] = {}
+    for values in itertools.product(*sweep.values()):
+        point = dict(zip(sweep, values, strict=True))
+        config = _validate(_with({**raw, "sweep": {}}, point))
+        suffix = "".join(f" {key}={_brief(value)}" for key, value in zip(shown, values, strict=True))
+        for entry in config.strategies:
+            strategy = StrategySpec.parse(entry)
+            name = strategy.label + suffix
+            if name in arms:
+                raise UserError(f"Two arms are called '{name}': remove one, or give it a `label` option.")
+            arms[name] = Arm(name, config.server, config.workload, strategy, config.load, point)
+        if len(arms) > MAX_ARMS:
+            raise UserError(f"The sweep has more than {MAX_ARMS:,} arms: split it.")
+    return list(arms.values())
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, str):
+        return "/".join(Path(value).parts[-2:]) if value.startswith("/") else value
+    return json.dumps(value, separators=(",", ":"), default=str)
+
+
+def _with(raw: Json, changes: Mapping[str, Any]) -> Json:
+    raw = copy.deepcopy(raw)
+    for key, value in changes.items():
+        section, _, rest = key.partition(".")
+        if section == "strategies" and rest:
+            raw[section] = with_option(_validate(raw).strategies, rest, value)
+            continue
+        *parents, last = [section, rest] if section == "sweep" and rest else key.split(".")
+        node = raw
+        for parent in parents:
+            if node.get(parent) is None:
+                node[parent] = {}
+            node = node[parent]
+            if not isinstance(node, dict):
+                raise UserError(f"Cannot set '{key}': '{parent}' has no keys.")
+        node[last] = copy.deepcopy(value)
+    return raw
+
+
+def _validate(raw: Json) -> Config:
+    try:
+        return Config.model_validate({key: value for key, value in raw.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        # Union members appear in the location, but are not keys.
+        keys, node = [], raw
+        for key in problem["loc"]:
+            if isinstance(node, dict) and key in node:
+                keys.append(str(key))
+                node = node[str(key)]
+        cause = problem["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list").rstrip(".")
+        where = f"In '{'.'.join(keys)}'" if keys else "In the config"
+        raise UserError(f"{where}: {cause}{'' if cause.endswith('?') else '.'}") from None
+
+
+def _read(source: str | Path) -> tuple[str, Json]:
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if str(source) not in shipped_configs():
+            raise unknown("config file or name", source, shipped_configs())
+        path = shipped_configs()[str(source)]
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, so it is not a config.")
+    raw = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(raw, dict):
+        raise UserError(f"{path} is not a config: it needs keys such as server, workload and strategies.")
+    return path.stem, raw
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    """Like yaml.safe_load, but a repeated key is an error, and so is a document that would exhaust memory."""
+    try:
+        pending = [(node, 0)] if (node := yaml.compose(text, yaml.SafeLoader)) else []
+        for _ in range(MAX_CONFIG_VALUES):
+            if not pending:
+                return yaml.safe_load(text)
+            node, depth = pending.pop()
+            if depth > MAX_CONFIG_DEPTH:
+                break
+            if isinstance(node, yaml.SequenceNode):
+                pending += [(child, depth + 1) for child in node.value]
+            elif isinstance(node, yaml.MappingNode):
+                _refuse_repeats([key for key, _ in node.value], origin)
+                pending += [(child, depth + 1) for _, child in node.value]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{origin}, line {line}: not valid YAML ({error.problem}).") from None
+    except yaml.YAMLError:
+        raise UserError(f"{origin} is not readable text: save it as UTF-8.") from None
+    except ValueError as error:
+        raise UserError(f"{origin}: not valid YAML ({error}).") from None
+    except RecursionError:
+        pass
+    raise UserError(f"{origin} has more than {MAX_CONFIG_DEPTH} levels or {MAX_CONFIG_VALUES:,} values.")
+
+
+def _refuse_repeats(keys: list[yaml.Node], origin: str) -> None:
+    seen = set()
+    for key in keys:
+        if (name := str(key.value)) in seen:
+            raise UserError(f"{origin}, line {key.start_mark.line + 1}: '{name}' is set twice; keep one.")
+        seen.add(name)

@@ -1,0 +1,156 @@
+"""Finds a model, and gives it in the form that an engine needs."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from prefixbench import hardware
+from prefixbench.chat import Json
+from prefixbench.config import Quantization, ServerConfig
+from prefixbench.console import say
+from prefixbench.errors import UserError
+from prefixbench.files import cached_folder
+from prefixbench.models import hub
+
+WEIGHTLESS = "weightless"
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Apache-2.0, a native tool template, a 262,144-token context, plain attention, and 8 GB in bfloat16.
+ACCELERATOR_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+ACCELERATOR_GGUF = "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q8_0"
+OUR_TEMPLATE = Path(__file__).with_name("chatml_tools.jinja")
+_SMALL_FILES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    path: Path  # a GGUF file, or a folder with config.json and the tokenizer
+    on_hub: bool = False
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.path.is_file()
+
+    def read(self, name: str) -> Json:
+        path = self.path / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON ({error}): download the model again.") from None
+
+    @cached_property
+    def config(self) -> Json:
+        config = self.read("config.json")
+        return {**config, **config.get("text_config", {})}
+
+    @property
+    def context_tokens(self) -> int | None:
+        """None for a GGUF file, whose limit the server reports."""
+        return self.config.get("max_position_embeddings")
+
+    def kv_bytes_per_token(self, value_bytes: int) -> int:
+        if self.is_gguf:
+            raise UserError("On this engine, server.cache_tokens needs a model with a config.json: remove it.")
+        heads = self.config["num_attention_heads"]
+        head_size = self.config.get("head_dim") or self.config["hidden_size"] // heads
+        per_layer = 2 * (self.config.get("num_key_value_heads") or heads) * head_size * value_bytes
+        return int(per_layer * self.config["num_hidden_layers"])
+
+    @cached_property
+    def own_template(self) -> str:
+        if (file := self.path / "chat_template.jinja").is_file():
+            return file.read_text(encoding="utf-8")
+        template = self.read("tokenizer_config.json").get("chat_template") or ""
+        if isinstance(template, str):
+            return template
+        named = {entry["name"]: entry["template"] for entry in template}
+        return str(named.get("tool_use") or named.get("default", ""))
+
+    def weights(self) -> Path:
+        """A folder with the safetensors files."""
+        if self.is_gguf:
+            raise UserError(f"{self.name} is a GGUF model, which only the llama.cpp engines read: use safetensors.")
+        folder = self.path
+        if self.on_hub:
+            folder = hub.fetch(self.name, "weights", lambda names: _top(names, ".safetensors"))[0].parent
+        if not any(folder.glob("*.safetensors")):
+            raise UserError(f"{self.name} has no safetensors files: choose a model that has, or a GGUF file.")
+        return folder
+
+    def cache_name(self, form: str, *others: Path) -> str:
+        """Changes whenever the model's files do."""
+        files = sorted(file for file in self.weights().iterdir() if file.suffix in (*_SMALL_FILES, ".safetensors"))
+        state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        state += [(file.read_text(encoding="utf-8"), 0, 0) for file in others]
+        return f"models/{Path(self.name).name}-{form}-{hashlib.sha256(repr(state).encode()).hexdigest()[:12]}"
+
+    def gguf(self, quantization: Quantization, template: Path | None = None) -> Path:
+        """The model as a GGUF file. One that is converted here carries `template`."""
+        if self.is_gguf:
+            return self.path
+        if self.config.get("model_type") != "llama":
+            raise UserError(f"Only Llama-architecture models can be converted, unlike {self.name}: use its GGUF file.")
+
+        def convert(folder: Path) -> None:
+            from prefixbench.models.convert import write_gguf
+
+            say(f"Converting {self.name} to GGUF ({quantization})")
+            write_gguf(self, folder / "model.gguf", quantization, template)
+
+        return cached_folder(self.cache_name(quantization, *filter(None, [template])), convert) / "model.gguf"
+
+
+def default_model(reads_gguf: bool) -> str:
+    if hardware.device() == "cpu":
+        return CPU_MODEL
+    return ACCELERATOR_GGUF if reads_gguf else ACCELERATOR_MODEL
+
+
+@cache
+def find_model(name: str) -> Model:
+    """Fetches no weights, except for a GGUF repository."""
+    if name.lower() == WEIGHTLESS:
+        from prefixbench.models.weightless import weightless_folder
+
+        return Model(WEIGHTLESS, weightless_folder(find_model(CPU_MODEL).path))
+    path = Path(name).expanduser().absolute()
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise UserError(f"{name} is not a GGUF file: name one, or a model's folder.")
+        return Model(name, path)
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise UserError(f"The folder {name} has no config.json: name a model's folder, or a GGUF file.")
+        return Model(name, path)
+    repo, _, wanted = name.partition(":")
+    if repo.count("/") > 1 or repo.startswith(("/", ".", "~")) or repo.endswith(".gguf"):
+        raise UserError(f"The model {name} does not exist: give a path, a Hub id, or OWNER/REPO:FILE.")
+
+    def choose(names: list[str]) -> list[str]:
+        only_gguf = any(n.endswith(".gguf") for n in names) and not any(n.endswith(".safetensors") for n in names)
+        if wanted or only_gguf or "config.json" not in names:
+            return hub.choose_gguf(repo, names, wanted)
+        return _top(names)
+
+    first = hub.fetch(repo, wanted, choose)[0]
+    return Model(name, first) if first.suffix == ".gguf" else Model(name, first.parent, on_hub=True)
+
+
+def _top(names: list[str], *suffixes: str) -> list[str]:
+    return [name for name in names if "/" not in name and name.endswith((*_SMALL_FILES, *suffixes))]
+
+
+def template_file(config: ServerConfig, model: Model) -> Path | None:
+    """The template that replaces the model's own: the user's, or ours where a ChatML one ignores tools."""
+    if config.chat_template == "chatml-tools":
+        return OUR_TEMPLATE
+    if config.chat_template:
+        path = Path(config.chat_template).expanduser().absolute()
+        if not path.is_file():
+            raise UserError(f"The chat template {config.chat_template} does not exist: give a Jinja file.")
+        return path
+    own = model.own_template
+    return OUR_TEMPLATE if "<|im_start|>" in own and "tools" not in own else None

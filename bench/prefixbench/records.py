@@ -1,0 +1,57 @@
+"""The lines of a run folder's files."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from prefixbench.chat import Kind
+
+
+class Line(Struct, kw_only=True):
+    arm: str
+    repeat: int = 0
+
+
+class Record(Line, kw_only=True):
+    """One request, in requests.jsonl."""
+
+    strategy: str
+    conversation: str
+    turn: int
+    kind: Kind
+    status: Literal["ok", "error"]
+    error: str | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    ttft_s: float | None = None
+    total_s: float | None = None
+    slot: int | None = None
+    replica: int | None = None
+    sent_s: float = 0.0  # since the arm began
+    late_s: float = 0.0  # how long after its due time the turn began
+    held_s: float = 0.0  # how long this side request held a turn up
+    first_chunk_s: float | None = None
+    queue_s: float | None = None
+    prefill_s: float | None = None
+    decode_s: float | None = None
+
+
+class Pass(Line, kw_only=True):
+    """One cold-started repeat of an arm that came to an end, in arms.jsonl."""
+
+    status: Literal["ok", "failed"] = "ok"
+    error: str | None = None
+    cold: str | None = None  # the reset that was proven, or "unverified"
+    duration_s: float | None = None
+    counters: dict[str, float | None] = {}  # the change in the server's own counters
+    counters_agree: bool | None = None
+    warnings: list[str] = []
+
+
+class Scrape(Line, kw_only=True):
+    """One reading of the server's metrics, in metrics.jsonl."""
+
+    time_s: float
+    values: dict[str, float | None]  # under the common names
+    series: dict[str, Any] = {}  # under the server's own, at the arm's start and end

@@ -1,0 +1,51 @@
+"""Prints reports to stdout."""
+
+import csv
+import json
+import sys
+
+from prefixbench.report.content import Report
+from prefixbench.report.table import markdown_table, markdown_text, plain, print_table, terminal
+
+
+def print_reports(reports: list[Report], form: str) -> None:
+    rows = [{**row, "run": report.run and report.run.folder.name} for report in reports for row in report.rows]
+    if form == "json":
+        print(json.dumps(rows, indent=2, allow_nan=False))
+    elif form == "csv":
+        writer = csv.DictWriter(
+            sys.stdout, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n"
+        )
+        writer.writeheader()
+        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    elif form == "markdown":
+        print("\n\n".join(map(_markdown, reports)))
+    elif form == "html":
+        from prefixbench.report.html import page
+
+        print(page(reports))
+    else:
+        for report in reports:
+            _print(report)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def _markdown(report: Report) -> str:
+    notes = "\n".join(f"- {markdown_text(note)}" for note in report.notes)
+    opening = [f"## {markdown_text(report.title)}", markdown_text(report.verdict)]
+    return "\n\n".join([*opening, *map(markdown_table, report.tables), notes]).strip()
+
+
+def _print(report: Report) -> None:
+    console = terminal()
+    console.print(plain(report.title), style="bold")
+    console.print(plain(report.verdict))
+    console.print()
+    for table in report.tables:
+        print_table(console, table)
+    for note in report.notes:
+        console.print(plain(f"- {note}"))

@@ -1,0 +1,41 @@
+"""The self-contained HTML report."""
+
+import base64
+import io
+import shlex
+from pathlib import Path
+
+import matplotlib
+from jinja2 import Environment, PackageLoader
+
+from prefixbench.analysis.tables import load
+from prefixbench.files import replace_file
+from prefixbench.report.content import Report, run_report
+from prefixbench.report.figures import STYLE, draw
+
+
+def _images(report: Report) -> dict[str, bytes]:
+    images = {}
+    for name, figure in draw(report).items():
+        with matplotlib.rc_context(STYLE):
+            figure.savefig(buffer := io.BytesIO(), format="png", metadata={"Software": None})
+        images[name] = buffer.getvalue()
+    return images
+
+
+def page(reports: list[Report], images: list[dict[str, bytes]] | None = None) -> str:
+    environment = Environment(loader=PackageLoader("prefixbench.report", "."), autoescape=True, trim_blocks=True)
+    environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), command=shlex.join)
+    sections = list(zip(reports, images or map(_images, reports), strict=True))
+    return environment.get_template("report.html.jinja").render(sections=sections)
+
+
+def write_report(folder: Path) -> Report:
+    """Writes report.html and figures/ into a run folder."""
+    report = run_report(load(folder))
+    images = _images(report)
+    (folder / "figures").mkdir(exist_ok=True)
+    for name, image in images.items():
+        replace_file(folder / "figures" / f"{name}.png", image)
+    replace_file(folder / "report.html", page([report], [images]).encode())
+    return report

@@ -1,0 +1,171 @@
+"""A live server, launched or attached."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from prefixbench.chat import Json, Reply, Request, split_system, with_text
+from prefixbench.client import Client
+from prefixbench.config import ServerConfig
+from prefixbench.console import say
+from prefixbench.engines import ENGINES, Engine
+from prefixbench.engines.base import DEFAULT_CONTEXT, Resolved
+from prefixbench.engines.process import HOST, Command, Process, free_port
+from prefixbench.errors import RunError, UserError, unknown
+from prefixbench.models import WEIGHTLESS
+
+LAUNCH_SETTINGS = [
+    "slots",
+    "caching",
+    "cache_tokens",
+    "host_cache_mib",
+    "quantization",
+    "chat_template",
+    "package",
+    "args",
+    "port",
+]
+
+
+def checked_engine(config: ServerConfig) -> Engine:
+    engine = ENGINES[config.engine](config)
+    if not config.url:
+        engine.check()
+    for key in LAUNCH_SETTINGS if config.url else ():
+        if getattr(config, key) != ServerConfig.model_fields[key].default:
+            raise UserError(f"server.{key} applies only to a server that prefixbench launches: remove it, or the url.")
+    return engine
+
+
+class Server:
+    client: Client
+
+    def __init__(self, config: ServerConfig, log: Path) -> None:
+        self.config = config
+        self.engine = checked_engine(config)
+        self.resolved = Resolved()
+        self.process: Process | None = None
+        self.command: Command | None = None
+        self.salt: str | None = None  # one of these two separates an arm from what ran before it
+        self.nonce: str | None = None
+        self.omits_zero = False  # it was seen to report a hit, and to leave the count out on a miss
+        self._log = log
+
+    async def __aenter__(self) -> Self:
+        key = os.environ.get(self.config.api_key_env, "").strip() if self.config.url else None
+        self._port = 0 if self.config.url else free_port(self.config.port)
+        self.url = self.config.url or f"http://{HOST}:{self._port}"
+        self.client = Client(self.url, self.config.timeout_s, key)
+        try:
+            await (self._attach() if self.config.url else self._launch())
+            limit, wanted = self.resolved.context, self.config.context
+            if limit and wanted and wanted > limit:
+                raise UserError(f"The server holds {limit:,} tokens, not {wanted:,}: lower server.context.")
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self.process:
+            self.process.stop()
+        await self.client.close()
+
+    @property
+    def known_context(self) -> int | None:
+        asked = self.config.context if self.config.url else self.engine.context
+        return min(filter(None, (asked, self.resolved.context)), default=None)
+
+    @property
+    def context(self) -> int:
+        return self.known_context or DEFAULT_CONTEXT["cuda"]
+
+    @property
+    def may_truncate(self) -> bool:
+        return self.engine.may_truncate
+
+    async def _launch(self) -> None:
+        self.engine.log = self._log
+        await self.restart()
+        if await self.engine.wants_relaunch(self.client):
+            await self.restart()
+        self.resolved = await self.engine.inspect(self.client, next(iter(await self._models()), {}))
+
+    async def restart(self) -> None:
+        scratch = Path(tempfile.mkdtemp(prefix="prefixbench-"))
+        try:
+            command = self.engine.command(self._port, scratch)
+        except BaseException:
+            shutil.rmtree(scratch)
+            raise
+        if self.process:
+            self.process.stop()
+        else:
+            say(f"Starting {self.engine.name} with {self.engine.model.name}")
+        self.command = replace(command, argv=[*command.argv, *self.config.args])
+        self.process = Process(self.command, self._log, scratch)
+        await self.process.wait_until(lambda: self.engine.ready(self.client), self.config.timeout_s)
+
+    async def _models(self) -> list[Json]:
+        return (await self.client.json(f"{self.client.api}/models")).get("data") or []
+
+    async def _attach(self) -> None:
+        models = {model["id"]: model for model in await self._models()}
+        owners = {model.get("owned_by") for model in models.values()}
+        recognised = next((engine for engine in ENGINES.values() if engine.owner and {engine.owner} == owners), None)
+        named = ENGINES[self.config.engine]
+        self.engine = (recognised or (Engine if named.owner else named))(self.config)
+        wanted = None if self.config.model == WEIGHTLESS else self.config.model
+        if wanted and models and wanted not in models and recognised and len(models) > 1:
+            raise unknown("model", wanted, models)
+        if not wanted and len(models) != 1:
+            if not await self.client.reachable():
+                raise RunError(f"Cannot connect to {self.url}: start the server, or correct the address.")
+            listed = (
+                f"lists {', '.join(list(models)[:8])}" if models else f"lists none (is {self.config.api_key_env} set?)"
+            )
+            raise UserError(f"Name the model with --model: the server {listed}.")
+        # llama.cpp answers to any name, so the run records the model that it really has.
+        name = next(iter(models)) if len(models) == 1 and (recognised or not wanted) else str(wanted)
+        if wanted and name != wanted:
+            say(f"The server has only the model {name}, so that is used")
+        self.engine.served_name = name
+        self.resolved = await self.engine.inspect(self.client, models.get(name, {}))
+
+    def body(self, request: Request, seat: int | None = None) -> Json:
+        body = self.engine.body(with_nonce(request, self.nonce) if self.nonce else request)
+        if self.salt:
+            body["cache_salt"] = self.salt
+        if seat is not None and self.resolved.slots:
+            body |= self.engine.slot_fields(seat % self.resolved.slots)
+        return body | self.config.extra_body
+
+    async def send(self, request: Request, seat: int | None = None) -> Reply:
+        body = {key: value for key, value in self.body(request, seat).items() if value is not None}
+        reply = await self.engine.chat(self.client, body)
+        if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
+            reply.cached_tokens = 0
+        made, wanted = reply.output_tokens, body.get("max_tokens")
+        if not reply.error and body.get("ignore_eos") and made is not None and wanted and made < wanted:
+            reply.error = f"the server made {made} of {wanted} output tokens: its context or cache is too small"
+        return reply
+
+    async def count_tokens(self, request: Request) -> int | None:
+        """The prompt's length, without running it."""
+        if ids := await self.engine.token_ids(self.client, self.body(request)):
+            return len(ids)
+        return self.engine.prompter.count(request) if self.engine.prompter else None
+
+
+def with_nonce(request: Request, nonce: str) -> Request:
+    """Marks both the system text and the first tool, as templates differ in which comes first."""
+    system, history = split_system(request.messages)
+    first, *others = system or [{"role": "system", "content": ""}]
+    tools = list(request.tools)
+    if tools:
+        function = tools[0]["function"]
+        tools[0] = {**tools[0], "function": {**function, "description": f"{nonce} {function.get('description') or ''}"}}
+    return replace(request, messages=[with_text(first, before=f"{nonce}\n"), *others, *history], tools=tools)

@@ -1,0 +1,58 @@
+"""What a strategy is, and what it is handed."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from random import Random
+from typing import ClassVar
+
+from prefixbench.chat import Kind, Message, Reply, Request, message_tokens
+
+
+async def _no_model(request: Request, kind: Kind) -> Reply:
+    return Reply(error="this Host has no model: pass ask=")
+
+
+@dataclass
+class Host:
+    """A strategy's whole view of the world. In a run, the clock and `rng` follow the workload's seed."""
+
+    context_tokens: int = 8192
+    ask: Callable[[Request, Kind], Awaitable[Reply]] = _no_model  # a side request, which the arm pays for
+    now: Callable[[], datetime] = datetime.now
+    rng: Random = field(default_factory=Random)
+    count: Callable[[Message], int] = message_tokens
+
+
+class Strategy:
+    """Turns the history so far into the next request. Each conversation gets its own instance."""
+
+    needs_rendered_tools: ClassVar[bool] = False
+
+    async def prepare(self, request: Request, host: Host) -> Request:
+        """`request` holds the whole history, as the strategies to the left have changed it."""
+        return request
+
+    def observe(self, sent: Request, reply: Reply) -> None:
+        """Sees what was really sent. In a replay, the reply's message is the script's."""
+
+    async def idle(self, host: Host) -> None:
+        """Runs during a pause, and is cancelled when the next turn is due."""
+
+
+class Pipeline(Strategy):
+    def __init__(self, *parts: Strategy) -> None:
+        self.parts = parts
+
+    async def prepare(self, request: Request, host: Host) -> Request:
+        for part in self.parts:
+            request = await part.prepare(request, host)
+        return request
+
+    def observe(self, sent: Request, reply: Reply) -> None:
+        for part in self.parts:
+            part.observe(sent, reply)
+
+    async def idle(self, host: Host) -> None:
+        for part in self.parts:
+            await part.idle(host)

@@ -1,0 +1,38 @@
+"""What the generated workloads share."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from prefixbench.chat import Conversation, estimate_tokens
+from prefixbench.settings import Settings
+from prefixbench.workloads.text import NOUNS, Writer
+
+Count = Annotated[int, Field(ge=1, le=100_000)]
+Tokens = Annotated[int, Field(ge=1, le=2_000_000)]
+
+
+class Generated(Settings):
+    conversations: Count = 3
+    seed: int = 1
+    system_tokens: Tokens | None = None
+    """Lengthen the shared system prompt to about this size, with project notes."""
+
+    def build(self) -> list[Conversation]:
+        # Each conversation opens with its own project name, so that two share no user text by accident.
+        names = Writer(f"{self.seed} projects").sample(NOUNS, len(NOUNS))
+        system = self.system_prompt()
+        if self.system_tokens and (missing := self.system_tokens - estimate_tokens(system)) > 0:
+            system += "\n\nProject notes:\n" + Writer(f"{self.seed} notes").prose(missing)
+        conversations = []
+        for number in range(self.conversations):
+            lap, index = divmod(number, len(names))
+            project = f"{names[index]}{lap or ''}"
+            conversations.append(self.conversation(f"c{number}", project, system, Writer(f"{self.seed} {number}")))
+        return conversations
+
+    def system_prompt(self) -> str:
+        raise NotImplementedError
+
+    def conversation(self, name: str, project: str, system: str, writer: Writer) -> Conversation:
+        raise NotImplementedError

@@ -1,0 +1,6 @@
+#!/bin/sh
+# Starts mlx for the benchmark. Takes the options of `prefixbench serve`.
+set -e
+root=$(dirname "$0")/..
+make --silent -C "$root" setup
+exec "$root/.venv/bin/prefixbench" serve mlx "$@"
