@@ -55,9 +55,7 @@ class Stream:
         for choice in chunk.pop("choices", None) or ():
             if choice.get("finish_reason"):
                 reply.finish_reason, self._finish_s = choice["finish_reason"], elapsed_s
-            # A tool parser may hold the text back, while token ids or a count show that there is some.
-            counted = not choice.get("finish_reason") and (chunk.get("timings") or {}).get("predicted_n")
-            if self._read_delta(choice.get("delta") or {}) or choice.get("token_ids") or counted:
+            if self._read_delta(choice.get("delta") or {}) or _held_token(chunk, choice):
                 self.token_chunks += 1
                 if reply.ttft_s is None:
                     reply.ttft_s = elapsed_s
@@ -99,6 +97,12 @@ class Stream:
         elif reply.ttft_s is None and (reply.output_tokens or 0) <= 1:
             reply.ttft_s = self._finish_s  # the only token was held back, or was the end of the sequence
         return reply
+
+
+def _held_token(chunk: Json, choice: Json) -> bool:
+    """A tool parser holds the text back, but vLLM's ids, SGLang's logprobs or llama.cpp's count show a token."""
+    counted = not choice.get("finish_reason") and (chunk.get("timings") or {}).get("predicted_n")
+    return bool(counted or choice.get("token_ids") or (choice.get("logprobs") or {}).get("content"))
 
 
 def read_usage(usage: Json) -> tuple[int | None, int | None, int | None]:

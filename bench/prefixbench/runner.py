@@ -84,25 +84,7 @@ def measure(experiment: Experiment, folder: Path) -> None:
     scripts = cache(lambda workload: workload.build())
     digests = [_digest(scripts(workload)) for workload in dict.fromkeys(arm.workload for arm in experiment.arms)]
     identity = digests, experiment.config.model_dump(exclude={"server": NOT_IDENTITY})
-    arms = {
-        arm.name: {
-            "strategy": arm.strategy.name,
-            "label": arm.strategy.label,
-            "server": name,
-            "point": portable(arm.point),
-            "workload": portable(arm.workload.model_dump()),
-            "load": arm.load.model_dump(),
-        }
-        for name, (_, arms) in groups.items()
-        for arm in arms
-    }
-    meta = {
-        "name": experiment.name,
-        "source": "measured",
-        "config": portable(experiment.config.model_dump(mode="json")),
-        "arms": {arm.name: arms[arm.name] for arm in experiment.arms},
-    }
-    with Store(folder, identity, meta) as store:
+    with Store(folder, identity, run_meta(experiment)) as store:
         if store.finished:
             say(f"Resuming {folder}: {len(store.finished)} finished arms are kept")
         for name, (config, group) in groups.items():
@@ -116,6 +98,23 @@ def measure(experiment: Experiment, folder: Path) -> None:
                     say(f"{name} failed: {error}")
                     for arm, repeat in _passes(group, experiment.config.repeats, store):
                         store.add(Pass(arm=arm.name, repeat=repeat, status="failed", error=without_paths(str(error))))
+
+
+def run_meta(experiment: Experiment) -> Json:
+    servers = {arm.name: name for name, (_, arms) in server_groups(experiment).items() for arm in arms}
+    arms = {
+        arm.name: {
+            "strategy": arm.strategy.name,
+            "label": arm.strategy.label,
+            "server": servers[arm.name],
+            "point": portable(arm.point),
+            "workload": portable(arm.workload.model_dump()),
+            "load": arm.load.model_dump(),
+        }
+        for arm in experiment.arms
+    }
+    config = portable(experiment.config.model_dump(mode="json"))
+    return {"name": experiment.name, "source": "measured", "config": config, "arms": arms}
 
 
 def _digest(conversations: list[Conversation]) -> str:

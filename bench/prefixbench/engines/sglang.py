@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from prefixbench.chat import Json
+from prefixbench.chat import Json, Request
 from prefixbench.client import Client
 from prefixbench.engines.base import Engine, Reset, Resolved, flags
 from prefixbench.engines.install import installed_python, pins, python_env
@@ -114,6 +114,12 @@ class Sglang(Engine):
 
     async def flush(self, client: Client) -> bool:
         return await client.call("/flush_cache?timeout=10", {}) is not None
+
+    def body(self, request: Request) -> Json:
+        body = super().body(request)
+        if request.max_tokens > 1:
+            body["logprobs"] = True  # a chunk for each token, even when the tool parser holds it back
+        return body
 
     async def token_ids(self, client: Client, body: Json) -> list[int] | None:
         return (await client.json("/tokenize", prompt_fields(body))).get("tokens")

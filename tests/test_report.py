@@ -1,0 +1,148 @@
+import json
+
+import pandas as pd
+import pytest
+
+import prefixbench
+from prefixbench import UserError
+from prefixbench.analysis.stats import paired
+from prefixbench.experiment import load_experiment
+from prefixbench.records import Pass, Record
+from prefixbench.report.content import reports, run_report
+from prefixbench.report.formats import print_reports
+from prefixbench.runner import run_meta
+from prefixbench.store import Store
+
+SERVER = {"engine": "llamacpp", "model": "m", "device": None, "rankable": False, "notes": [], "details": {}}
+DEMO_METRICS = {"ttft": 2.0, "ttft_per_iteration": [2.0, 1.0], "total_time": 3.5, "iterations": 2, "cache_hits": 1}
+DEMO_METRICS |= {"cache_misses": 1, "prompt_tokens": 1000, "completion_tokens": 9, "cached_tokens": 400}
+
+
+def written(folder, waits, scale=1, **changes):
+    """A run with one arm for each key of `waits`, and a two-turn conversation for each wait."""
+    experiment = load_experiment({"strategies": [{"correct": {"label": label}} for label in waits]})
+    with Store(folder, 0, run_meta(experiment)) as store:
+        store.describe_server("server-1", SERVER)
+        for arm, conversations in waits.items():
+            for number, wait_s in enumerate(conversations):
+                for turn in (0, 1):
+                    fields = {"kind": "turn", "status": "ok", "ttft_s": wait_s / 2, "total_s": wait_s}
+                    fields |= {"prompt_tokens": 100 * scale, "cached_tokens": 80 * turn * scale}
+                    fields |= changes if number == 0 else {}
+                    store.add(Record(arm=arm, strategy="correct", conversation=f"c{number}", turn=turn, **fields))
+            store.add(Pass(arm=arm, cold="flush"))
+    return prefixbench.load(folder)
+
+
+def test_the_columns_follow_their_definitions(tmp_path):
+    row = written(tmp_path, {"a": [1, 2, 6]}).summary(cache_price_ratio=0.25).iloc[0]
+    assert (row.prompt_tokens, row.cached_tokens, row.uncached_tokens) == (600, 240, 360)
+    assert (row.hit_pct, row.cache_pct, row.billable_tokens, row.save_pct) == (50, 40, 420, 30)
+    assert (row.wait_s, row.first_ttft_s, row.worst_stall_s, row.total_s, row.failed) == (3, 1.5, 1.5, 18, 0)
+
+
+def test_one_unknown_count_makes_the_sum_unknown(tmp_path):
+    row = written(tmp_path, {"a": [1, 2, 3]}, cached_tokens=None).summary().iloc[0]
+    assert row.prompt_tokens == 600
+    assert all(pd.isna(row[field]) for field in ("cached_tokens", "uncached_tokens", "hit_pct", "save_pct"))
+
+
+def test_lateness_counts_as_wait(tmp_path):
+    assert written(tmp_path, {"a": [1]}, late_s=0.5).summary().wait_s[0] == 2
+
+
+def test_the_interval_is_a_paired_t_interval():
+    gap = paired(pd.Series([11.0, 22, 33]), pd.Series([10.0, 20, 30]))
+    assert (gap.mean, gap.high) == (2, pytest.approx(2 + 4.302653 / 3**0.5))
+    assert paired(pd.Series([1.0, 2]), pd.Series([1.0, 2, 3])) is None
+
+
+def test_verdicts(tmp_path):
+    waits = {"base": [5, 6, 7], "quick": [1, 2.1, 3], "slow": [9, 10.1, 11], "noisy": [2, 9, 6]}
+    report = run_report(written(tmp_path / "a", waits))
+    assert [row["verdict"] for row in report.rows] == ["baseline", "faster", "slower", "no clear difference"]
+    assert report.verdict.startswith("quick")
+    assert run_report(written(tmp_path / "b", {"a": [5, 6], "b": [1, 1]})).rows[1]["verdict"] == "too few to compare"
+
+
+def test_tables_fit_100_columns_and_cut_no_digit(tmp_path, capsys):
+    run = written(tmp_path, {"dynamic_system+stabilize concurrency=16": [100] * 3, "b": [200] * 3}, scale=20_000)
+    print_reports([run_report(run)], "table")
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 100
+    assert "12,000,000" in printed
+    assert "…" not in printed
+
+
+@pytest.mark.parametrize(
+    ("form", "label", "shown"),
+    [
+        ("html", "<script>$x_$</script>", "&lt;script&gt;"),
+        ("csv", "=1+1", "'=1+1"),
+        ("markdown", "a|<b>", r"a\|\<b\>"),
+        ("table", "[red]\x1b[2J", "[red]\N{REPLACEMENT CHARACTER}[2J"),
+    ],
+)
+def test_a_label_stays_text(tmp_path, capsys, form, label, shown):
+    print_reports([run_report(written(tmp_path, {label: [1, 2, 3]}))], form)
+    printed = capsys.readouterr().out
+    assert shown in printed
+    assert "<script" not in printed
+
+
+def test_a_damaged_line_and_a_newer_format_are_named(tmp_path):
+    written(tmp_path, {"a": [1]})
+    with (tmp_path / "requests.jsonl").open("a") as file:
+        file.write("oops\n")
+    with pytest.raises(UserError, match="line 3"):
+        prefixbench.load(tmp_path).summary()
+    (tmp_path / "run.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="upgrade"):
+        prefixbench.load(tmp_path)
+
+
+def demo(tmp_path, content, encoding="utf-8"):
+    (tmp_path / "result_x.json").write_text(json.dumps(content), encoding)
+    return reports([tmp_path], 0.1)[0].rows
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"mode": "correct", "success": True, "metrics": DEMO_METRICS},
+        {"mode": "correct", "metrics": f"AgentMetrics({', '.join(f'{k}={v}' for k, v in DEMO_METRICS.items())})"},
+        {"correct": {"success": True, "tool_calls": 1, "metrics": DEMO_METRICS}},
+    ],
+)
+def test_each_shape_of_the_demos_results(tmp_path, content):
+    (row,) = demo(tmp_path, content, "utf-8-sig")
+    assert (row["billable_tokens"], row["hit_pct"], row["mean_ttft_s"], row["status"]) == (640, 50, 1.5, "ok")
+
+
+def test_a_demo_result_is_never_evaluated(tmp_path):
+    with pytest.raises(UserError, match="plain values"):
+        demo(tmp_path, {"mode": "x", "metrics": f"AgentMetrics(ttft=open({str(tmp_path / 'ran')!r}, 'w'))"})
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_demos_shipped_run(samples):
+    rows = reports([samples / "demo-results"], 0.1)[0].rows
+    found = {
+        row["arm"]: (
+            row["prompt_tokens"],
+            row["cached_tokens"],
+            round(row["cache_pct"], 1),
+            round(row["billable_tokens"]),
+        )
+        for row in rows
+    }
+    assert found == {
+        "correct": (7567, 768, 10.1, 6876),
+        "dynamic_system": (7639, 768, 10.1, 6948),
+        "shuffled_tools": (7568, 256, 3.4, 7338),
+        "dynamic_profile": (7652, 768, 10.0, 6961),
+        "sliding_window": (2224, 1510, 67.9, 865),
+        "text_format": (7430, 674, 9.1, 6823),
+    }
+    assert [row["arm"] for row in rows if row["failed"]] == ["sliding_window"]
+    assert len(reports([samples / "demo-results/legacy"], 0.1)[0].rows) == 3
