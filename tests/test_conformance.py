@@ -94,7 +94,8 @@ def test_tool_history_is_rendered_and_reused(live):
 
 
 def test_output_has_the_length_asked_for(live):
-    assert live.send(prompt("h", 100, max_tokens=20)).output_tokens == 20
+    short, long = (live.send(prompt("h", 100, tools=TOOLS, max_tokens=length)) for length in (1, 20))
+    assert (long.output_tokens, long.prompt_tokens) == (20, short.prompt_tokens)
 
 
 def test_a_token_that_the_tool_parser_holds_back_is_seen(live):

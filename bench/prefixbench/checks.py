@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass, field, replace
 
-from prefixbench.chat import Reply, Request, function_tool, request_tokens, user
+from prefixbench.chat import Reply, Request, function_tool, request_tokens, tool_call, tool_result, user
 from prefixbench.engines.base import Reset
 from prefixbench.errors import RunError, UserError
 from prefixbench.server import Server
@@ -54,6 +54,7 @@ class Checks:
         self._resets = [*server.engine.resets(), "nonce"] if launched else ["salt", "nonce"]
         await self._check_tools()
         await self._check_hits()
+        await self._warm_up()
         if not self.reports_cached:
             self.notes.append(f"The server reports no cached tokens, so they are unknown: {server.engine.count_fix}.")
         elif not self.hits and server.config.caching:
@@ -63,6 +64,19 @@ class Checks:
             self.notes.append(f"{problem}: its prefix cache seems to be off.")
         if not self.hits and not launched:
             self._resets = ["nonce"]  # a salt counts only where it is seen to work
+
+    async def _warm_up(self) -> None:
+        """A server's first long prompt, tool history and reply of several tokens each cost it extra time."""
+        probe = self._fresh_probe()
+        messages = list(probe.messages)
+        for number, tokens in enumerate((min(500, self.server.context // 8), 100)):
+            text, call_id = Writer(self._probes_made + number).prose(tokens), f"warmup00{number}"
+            if probe.tools:
+                call = tool_call(call_id, probe.tools[0]["function"]["name"], {"query": "notes"})
+                messages += [call, tool_result(call_id, text)]
+            else:
+                messages += [{"role": "assistant", "content": "Go on."}, user(text)]
+            await self.server.send(Request(list(messages), probe.tools, max_tokens=1 + 3 * number))
 
     async def _check_tools(self) -> None:
         probe = self._fresh_probe()

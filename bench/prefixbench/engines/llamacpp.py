@@ -143,6 +143,9 @@ class LlamaCpp(Engine):
         body = super().body(request)
         if self._slots > 1:
             body["verbose"] = True
+        if request.tools and body.get("ignore_eos"):
+            # Newer builds refuse ignore_eos beside the grammar for tool calls. The tools stay in the prompt.
+            body["tool_choice"] = "none"
         if request.max_tokens > 1:
             body["timings_per_token"] = True  # marks the first token even when the tool parser holds it back
         return body
