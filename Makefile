@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
 
 # Only the make command line sets these: URL or MODEL in the environment belongs to something else.
-CONFIG := six-modes
+CONFIG := overview
 SERVER :=
 MODEL :=
 URL :=

@@ -71,7 +71,7 @@ def test_sweeps_are_crossed_and_an_override_ends_one(tmp_path):
     arms = load(tmp_path, text).arms
     assert len(arms) == 8
     assert arms[-1].name == "sliding_window concurrency=4 messages=8"
-    assert (arms[-1].load.concurrency, arms[-1].strategy.build().parts[0].messages) == (4, 8)
+    assert (arms[-1].load.concurrency, arms[-1].strategy.build().messages) == (4, 8)
     assert {arm.load.concurrency for arm in load(tmp_path, text, **{"load.concurrency": 2}).arms} == {2}
 
 

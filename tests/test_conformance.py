@@ -55,7 +55,8 @@ def test_cold_then_warm(live):
     cold, warm = live.send(prompt("a")), live.send(prompt("a"))
     block = live.server.resolved.block_tokens
     assert cold.cached_tokens <= live.checks.unrelated_cached_tokens
-    assert warm.cached_tokens == (cold.prompt_tokens - 1) // block * block
+    recomputed = live.name != "llama-cpp-python"  # that one keeps the last logits
+    assert warm.cached_tokens == (cold.prompt_tokens - recomputed) // block * block
     assert 0 < warm.ttft_s <= warm.total_s
 
 

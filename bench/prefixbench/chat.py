@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 Json = dict[str, Any]
 Message = Json
 Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe"]
+CacheUse = Literal["use", "bypass", "wrong_slot"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,12 @@ class Request:
     tools: Sequence[Json] = ()
     max_tokens: int = 1
     fixed_length: bool = True  # generate exactly `max_tokens`, where the server can
+    json_reply: bool = False
+    cache: CacheUse = "use"
+
+    def generating(self, tokens: int) -> "Request":
+        """The same prompt, with exactly this many output tokens."""
+        return replace(self, max_tokens=tokens, fixed_length=True, json_reply=False)
 
 
 @dataclass(slots=True)
@@ -30,6 +37,7 @@ class Reply:
     finish_reason: str | None = None
     error: str | None = None
     server_lost: bool = False  # it hung or is gone, so later requests are pointless
+    scripted: bool = False  # the message is a stand-in for what the model wrote
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
@@ -45,12 +53,34 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
+class Fact:
+    """Something that a conversation was told. It is kept if `answer` is still in the prompt."""
+
+    answer: str
+    question: str | None = None
+    kind: str = "fact"
+    outdated: str | None = None  # an earlier value, which makes an answer wrong
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """An earlier detail that a turn needs, and the tool call that gave it."""
+
+    detail: str
+    tool: str
+    arguments: Json
+    output: str
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     """One model call: the messages that arrived since the last reply, and the scripted reply."""
 
     inputs: tuple[Message, ...]
     reply: Message
     pause_s: float = 0.0  # how long the tool or the user took before this turn
+    system: tuple[Message, ...] | None = None  # from a host that rewrites its system prompt
+    need: Need | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +89,7 @@ class Conversation:
     system: tuple[Message, ...]
     tools: tuple[Json, ...]
     turns: tuple[Turn, ...]
+    facts: tuple[Fact, ...] = ()
 
 
 def user(text: str) -> Message:
@@ -98,6 +129,19 @@ def with_text(message: Message, before: str = "", after: str = "") -> Message:
     return {**message, "content": [*head, *content, *tail]}
 
 
+def map_text(message: Message, change: Callable[[str], str]) -> Message:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return {**message, "content": change(content)}
+    return {**message, "content": [{**p, "text": change(p["text"])} if "text" in p else p for p in content]}
+
+
+def path_of(function: Json) -> str:
+    """The file that a tool call names, if any."""
+    found = re.search(r'"(?:file_?path|path|file|filename)": ?"([^"]*)"', function["arguments"], re.IGNORECASE)
+    return found[1] if found else ""
+
+
 def split_system(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
     """The leading system messages, and the rest."""
     end = 0
@@ -130,6 +174,9 @@ def message_tokens(message: Message) -> int:
     return total
 
 
+def tools_tokens(tools: Sequence[Json]) -> int:
+    return estimate_tokens(json.dumps(tools)) if tools else 0
+
+
 def request_tokens(request: Request) -> int:
-    tools = estimate_tokens(json.dumps(request.tools)) if request.tools else 0
-    return tools + sum(map(message_tokens, request.messages))
+    return tools_tokens(request.tools) + sum(map(message_tokens, request.messages))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from prefixbench.chat import Reply, Request, function_tool, request_tokens, tool_call, tool_result, user
 from prefixbench.engines.base import Reset
 from prefixbench.errors import RunError, UserError
-from prefixbench.server import Server
+from prefixbench.server import Server, new_nonce
 from prefixbench.truncation import too_short
 from prefixbench.workloads.text import NOUNS, Writer
 
@@ -111,7 +111,7 @@ class Checks:
         server = self.server
         tokens = await server.count_tokens(request)
         if tokens is None:  # nothing counts without running it
-            server.nonce = _nonce()
+            server.nonce = new_nonce()
             reply = await server.send(request)
             server.nonce = None
             if reply.error or (server.engine.may_truncate and too_short(request, reply)):
@@ -164,15 +164,10 @@ class Checks:
     async def _reset(self, reset: Reset) -> bool:
         server = self.server
         server.salt = secrets.token_hex(8) if reset == "salt" else None
-        server.nonce = _nonce() if reset == "nonce" else None
+        server.nonce = new_nonce() if reset == "nonce" else None
         if reset == "restart":
             await server.restart()
         return reset != "flush" or await server.engine.flush(server.client)
 
     def contaminated(self, first_cached_tokens: int) -> bool:
         return first_cached_tokens > self.unrelated_cached_tokens + CHANCE_TOKENS
-
-
-def _nonce() -> str:
-    """Digits only, since tokenizers split those by length and not by value."""
-    return f"{secrets.randbelow(10**12):012}"

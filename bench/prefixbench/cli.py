@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that --help is quick."""
 
+import re
 import signal
 import sys
 from enum import StrEnum
@@ -90,7 +91,7 @@ def _finish(folder: Path) -> None:
     written = write_report(folder)
     print_reports([written], "table")
     say(f"\nReport: {folder / 'report.html'}")
-    raise typer.Exit(any(row["status"] != "ok" for row in written.rows))
+    raise typer.Exit(any(row["status"] not in ("ok", "skipped") for row in written.rows))
 
 
 @app.command()
@@ -98,6 +99,7 @@ def report(
     paths: Annotated[list[Path], typer.Argument(help="Run folders, or result files of the KV cache demo.")],
     form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.table,
     cache_price_ratio: Annotated[float, typer.Option(help="Price of a cached token; an uncached one costs 1.")] = 0.1,
+    prices: Annotated[str, typer.Option(help="Per million cached, uncached and output tokens.")] = "0.075,0.75,4.5",
 ) -> None:
     """Print the tables of finished or interrupted runs."""
     from prefixbench.report.content import reports
@@ -105,7 +107,9 @@ def report(
 
     if not 0 <= cache_price_ratio <= 1:
         raise UserError("--cache-price-ratio is a share of the full price: give a number from 0 to 1.")
-    print_reports(reports(paths, cache_price_ratio), form)
+    if not re.fullmatch(r"(\d*\.?\d+, ?){2}\d*\.?\d+", prices):
+        raise UserError("--prices takes three numbers, for cached, uncached and output tokens: 0.075,0.75,4.5.")
+    print_reports(reports(paths, cache_price_ratio, tuple(map(float, prices.split(",")))), form)
 
 
 @app.command()

@@ -67,6 +67,8 @@ class Stream:
         content = delta.get("content") or delta.get("refusal")
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
         calls = delta.get("tool_calls")
+        if delta.get("refusal"):
+            self.reply.message["refusal"] = True
         if content:
             self._content.append(content)
         if reasoning:

@@ -1,10 +1,13 @@
 """Reads a server's counters around an arm, and checks them against the requests' own counts."""
 
 import asyncio
+import contextlib
 import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import psutil
 
 from prefixbench.engines import metrics
 from prefixbench.records import Line, Pass, Record, Scrape
@@ -12,6 +15,8 @@ from prefixbench.server import Server
 from prefixbench.session import Trial
 
 SCRAPE_EVERY_S = 5
+LEAST_WATCHED_S = 2
+BUSY_SHARE = 0.1
 SETTLE_S = 3  # counters move just after a stream ends
 PRINTED_DIGITS = 6  # llama.cpp's precision
 
@@ -47,6 +52,11 @@ class Collector:
     def __init__(self, server: Server) -> None:
         self.server = server
         self._pages: list[tuple[float, object]] = []  # parsed once timing has ended
+        self._other_cpu_s = 0.0
+
+    async def start(self) -> None:
+        await self.scrape(0)
+        self._other_cpu_s = _other_cpu_s()
 
     async def scrape(self, time_s: float) -> None:
         if self.server.engine.counters:
@@ -63,6 +73,10 @@ class Collector:
             await self.scrape(trial.elapsed_s)
 
     async def finish(self, trial: Trial, tally: Tally, result: Pass) -> None:
+        if self.server.process and self.server.engine.device == "cpu" and trial.elapsed_s > LEAST_WATCHED_S:
+            share = (_other_cpu_s() - self._other_cpu_s) / trial.elapsed_s / (psutil.cpu_count() or 1)
+            if share > BUSY_SHARE:
+                result.warnings.append(f"Other programs used {share:.0%} of the CPU, so its times may be too long.")
         if tally.overcounted:
             result.warnings.append(f"{tally.overcounted} requests report more cached tokens than their prompt has.")
         if not self._pages or not (first := metrics.parse(self._pages[0][1])):
@@ -91,6 +105,16 @@ class Collector:
             trial.write(
                 Scrape(arm=result.arm, repeat=result.repeat, time_s=round(time_s, 3), values=values, series=raw)
             )
+
+
+def _other_cpu_s() -> float:
+    """The machine's busy time, less that of this process and its servers."""
+    times, ours = psutil.cpu_times(), psutil.Process()
+    busy_s = times.user + times.nice + times.system + getattr(times, "steal", 0)
+    for process in (ours, *ours.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            busy_s -= sum(process.cpu_times()[:2])
+    return float(busy_s)
 
 
 def _change(before: float | None, after: float | None) -> float | None:

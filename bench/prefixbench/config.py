@@ -100,8 +100,16 @@ class Config(Settings):
     strategies: list[str | dict[str, dict[str, Any] | None]] = Field(default=["correct"], min_length=1)
     """The first is the baseline."""
     load: LoadConfig = LoadConfig()
+    summaries: Literal["real", "scripted"] = "real"
+    """`scripted` sends and times each summary and estimator request, then uses a stand-in for its output."""
+    summary_tokens: PositiveInt = 150
+    """The output length of those requests when they are scripted."""
+    ask_facts: bool = False
+    """After timing, ask the model for each planted fact."""
     repeats: PositiveInt = 1
     """How often each arm runs, from a cold start."""
+    cases: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Named sets of dotted keys, each run as an experiment of its own in the same folder."""
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """Dotted keys, each with the values to try. All are crossed."""
     on_accelerator: dict[str, Any] = Field(default_factory=dict)

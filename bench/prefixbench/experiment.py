@@ -3,8 +3,8 @@
 import copy
 import itertools
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,9 @@ class Arm:
     workload: Workload
     strategy: StrategySpec
     load: LoadConfig
-    point: Json = field(default_factory=dict)  # the swept keys and their values here
+    point: Json  # its case, and the swept keys with their values here
+    scripted_summary_tokens: int | None
+    ask_facts: bool
 
 
 @dataclass(frozen=True)
@@ -53,35 +55,52 @@ def load_experiment(source: str | Path | Json, overrides: Mapping[str, Any] | No
     """`source` is a file, the name of a shipped config or a dict. `overrides` has dotted keys."""
     name, raw = ("run", source) if isinstance(source, dict) else _read(source)
     overrides = overrides or {}
-    config = _validate(_with(raw, overrides))
+    # Which strategy has an option is known only within a case.
+    general = {key: value for key, value in overrides.items() if not key.startswith("strategies.")}
+    config = _validate(_with(raw, general))
     if config.on_accelerator and not config.server.url and hardware.device() != "cpu":
         raw = _with(raw, config.on_accelerator)
-    raw = _with(raw, overrides)
+    raw = {**_with(raw, general), "on_accelerator": {}}
+    config = _validate(raw)
+    arms: dict[str, Arm] = {}
+    for case, changes in config.cases.items() or [(None, {})]:
+        if "repeats" in changes:
+            raise UserError("'repeats' is the same for all cases: set it once, at the top.")
+        for arm in _arms(case, _with(_with({**raw, "cases": {}}, changes), _for_case(overrides)), overrides):
+            if arm.name in arms:
+                raise UserError(f"Two arms are called '{arm.name}': remove one, or give it a `label` option.")
+            if len(arms) >= MAX_ARMS:
+                raise UserError(f"The sweep has more than {MAX_ARMS:,} arms: split it.")
+            arms[arm.name] = arm
+    return Experiment(name, config if config.cases else _validate(_with(raw, overrides)), list(arms.values()))
+
+
+def _for_case(overrides: Mapping[str, Any]) -> Json:
+    return {key: value for key, value in overrides.items() if key.split(".")[0] != "cases"}
+
+
+def _arms(case: str | None, raw: Json, fixed: Collection[str]) -> Iterator[Arm]:
     # A value given for this run ends the sweep over its key, which would otherwise overrule it.
-    sweep = {key: values for key, values in config.sweep.items() if key not in overrides}
-    raw = {**raw, "sweep": sweep, "on_accelerator": {}}
-    return Experiment(name, _validate(raw), _arms(raw, sweep))
-
-
-def _arms(raw: Json, sweep: dict[str, list[Any]]) -> list[Arm]:
+    sweep = {key: values for key, values in _validate(raw).sweep.items() if key not in fixed}
     if "repeats" in sweep:
         raise UserError("'repeats' cannot be swept: set it once.")
     endings = [key.rsplit(".", 1)[-1] for key in sweep]
     shown = endings if len(set(endings)) == len(endings) else list(sweep)
-    arms: dict[str, Arm] = {}
     for values in itertools.product(*sweep.values()):
         point = dict(zip(sweep, values, strict=True))
         config = _validate(_with({**raw, "sweep": {}}, point))
         suffix = "".join(f" {key}={_brief(value)}" for key, value in zip(shown, values, strict=True))
-        for entry in config.strategies:
-            strategy = StrategySpec.parse(entry)
-            name = strategy.label + suffix
-            if name in arms:
-                raise UserError(f"Two arms are called '{name}': remove one, or give it a `label` option.")
-            arms[name] = Arm(name, config.server, config.workload, strategy, config.load, point)
-        if len(arms) > MAX_ARMS:
-            raise UserError(f"The sweep has more than {MAX_ARMS:,} arms: split it.")
-    return list(arms.values())
+        for strategy in map(StrategySpec.parse, config.strategies):
+            yield Arm(
+                name=(f"{case}/" if case else "") + strategy.label + suffix,
+                server=config.server,
+                workload=config.workload,
+                strategy=strategy,
+                load=config.load,
+                point={"case": case, **point} if case else point,
+                scripted_summary_tokens=config.summary_tokens if config.summaries == "scripted" else None,
+                ask_facts=config.ask_facts,
+            )
 
 
 def _brief(value: object) -> str:

@@ -20,7 +20,6 @@ class Plan:
     requests: int = 0
     prompt_tokens: int = 0
     work_tokens: int = 0  # a rough guess at the prefill, for the time estimate
-    uses_tools: bool = False
     _longest: list[tuple[int, int, Request]] = field(default_factory=list)
     _last: Request = field(default_factory=lambda: Request(()))
 
@@ -28,7 +27,6 @@ class Plan:
         tokens = self.count(request)
         self.requests += 1
         self.prompt_tokens += tokens
-        self.uses_tools |= bool(request.tools)
         shared = 0
         for old, new in zip(self._last.messages, request.messages, strict=False):
             if old != new or self._last.tools != request.tools:
@@ -49,6 +47,7 @@ async def plan_arm(
     arm: Arm, conversations: Sequence[Conversation], context: int, count: Callable[[Request], int] = request_tokens
 ) -> Plan:
     plan = Plan(context, count)
-    hurried = replace(arm, load=arm.load.model_copy(update={"pause_s": 0}))
+    load = arm.load.model_copy(update={"pause_s": 0})
+    hurried = replace(arm, load=load, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16)
     await replay(Trial(hurried, 0, plan, lambda _: None), conversations)
     return plan

@@ -40,13 +40,37 @@ class Record(Line, kw_only=True):
 class Pass(Line, kw_only=True):
     """One cold-started repeat of an arm that came to an end, in arms.jsonl."""
 
-    status: Literal["ok", "failed"] = "ok"
+    status: Literal["ok", "failed", "skipped"] = "ok"
     error: str | None = None
     cold: str | None = None  # the reset that was proven, or "unverified"
     duration_s: float | None = None
     counters: dict[str, float | None] = {}  # the change in the server's own counters
     counters_agree: bool | None = None
     warnings: list[str] = []
+
+    def fail(self, error: str) -> None:
+        self.status, self.error = "failed", error
+
+
+class Event(Line, kw_only=True):
+    """A compaction, an eviction check or a lookup of a lost detail, in events.jsonl."""
+
+    conversation: str
+    turn: int
+    kind: str
+    path: str
+    reason: str | None = None
+    freed_tokens: int = 0  # estimated
+
+
+class FactScore(Line, kw_only=True):
+    """One fact at the end of its conversation, in facts.jsonl."""
+
+    conversation: str
+    kind: str
+    in_prompt: bool | None
+    in_archive: bool
+    answered: bool | None
 
 
 class Scrape(Line, kw_only=True):

@@ -1,6 +1,7 @@
 """A live server, launched or attached."""
 
 import os
+import secrets
 import shutil
 import tempfile
 from dataclasses import replace
@@ -136,9 +137,10 @@ class Server:
         self.resolved = await self.engine.inspect(self.client, models.get(name, {}))
 
     def body(self, request: Request, seat: int | None = None) -> Json:
-        body = self.engine.body(with_nonce(request, self.nonce) if self.nonce else request)
-        if self.salt:
-            body["cache_salt"] = self.salt
+        bypass = self.engine.bypass_fields() if request.cache == "bypass" else None
+        nonce = new_nonce() if bypass == {} else self.nonce
+        body = self.engine.body(with_nonce(request, nonce) if nonce else request)
+        body |= ({"cache_salt": self.salt} if self.salt else {}) | (bypass or {})
         if seat is not None and self.resolved.slots:
             body |= self.engine.slot_fields(seat % self.resolved.slots)
         return body | self.config.extra_body
@@ -158,6 +160,11 @@ class Server:
         if ids := await self.engine.token_ids(self.client, self.body(request)):
             return len(ids)
         return self.engine.prompter.count(request) if self.engine.prompter else None
+
+
+def new_nonce() -> str:
+    """Digits only, since tokenizers split those by length and not by value."""
+    return f"{secrets.randbelow(10**12):012}"
 
 
 def with_nonce(request: Request, nonce: str) -> Request:

@@ -8,12 +8,14 @@ from datetime import datetime, timedelta
 from random import Random
 from typing import Protocol
 
-from prefixbench.chat import Kind, Message, Reply, Request
+from prefixbench.chat import Json, Kind, Message, Reply, Request
 from prefixbench.engines.guard import without_paths
 from prefixbench.experiment import Arm
-from prefixbench.records import Line, Record
+from prefixbench.records import Event, Line, Record
 from prefixbench.strategies import Host
+from prefixbench.strategies.handoff import HEADINGS, laid_out
 from prefixbench.truncation import did_not_grow, too_short
+from prefixbench.workloads.text import Writer
 
 EPOCH = datetime(2026, 1, 1)
 
@@ -58,12 +60,14 @@ class Session:
         self.turn = 0
         self._seat = seat if trial.arm.load.pin_slots else None
         self._idling = False
+        self.has_stand_in = False
+        self._last_slot = 0
         self._previous: tuple[Request, int | None] | None = None
         # Clocks and shuffles follow the seed, so that a rerun sends the same bytes.
         seed = f"{trial.arm.workload.seed} {conversation}"
         self._ticks = Random(f"{seed} clock")
         self._now = EPOCH + timedelta(days=self._ticks.uniform(0, 365))
-        self.host = Host(trial.backend.context, self._side_request, lambda: self._now, Random(seed))
+        self.host = Host(trial.backend.context, self._side_request, lambda: self._now, Random(seed), note=self._note)
 
     async def prepare(self, request: Request) -> Request:
         self._now += timedelta(seconds=self._ticks.uniform(1, 20))
@@ -90,12 +94,26 @@ class Session:
         return max(0.0, time.perf_counter() - due_at)
 
     async def _side_request(self, request: Request, kind: Kind) -> Reply:
-        return await self.exchange(request, kind)
+        tokens = self.trial.arm.scripted_summary_tokens
+        if tokens is None or kind not in ("summary", "estimator"):
+            return await self.exchange(request, kind)
+        reply = await self.exchange(request.generating(tokens), kind)
+        self.has_stand_in |= kind == "summary"
+        writer = Writer(f"{self.conversation} {self.turn} summary")
+        text = laid_out(*(writer.prose(tokens // len(HEADINGS) - 4) for _ in HEADINGS))
+        return replace(reply, message={"role": "assistant", "content": text}, finish_reason="stop", scripted=True)
+
+    def _note(self, kind: str, path: str, reason: str | None, freed_tokens: int) -> None:
+        trial = self.trial
+        place: Json = {"arm": trial.arm.name, "repeat": trial.repeat, "conversation": self.conversation}
+        trial.write(Event(**place, turn=self.turn, kind=kind, path=path, reason=reason, freed_tokens=freed_tokens))
 
     async def exchange(self, request: Request, kind: Kind, late_s: float = 0) -> Reply:
         trial = self.trial
         sent_s = trial.elapsed_s
-        reply = await trial.backend.send(request, self._seat)
+        reply = await trial.backend.send(request, self._last_slot + 1 if request.cache == "wrong_slot" else self._seat)
+        if kind == "turn":
+            self._last_slot = reply.slot or 0
         if trial.backend.may_truncate and not reply.error:
             if too_short(request, reply) or (self._previous and did_not_grow(*self._previous, request, reply)):
                 reply.error = f"the server cut the prompt to {reply.prompt_tokens:,} tokens: raise its context"

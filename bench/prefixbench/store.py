@@ -17,10 +17,16 @@ from prefixbench.chat import Json
 from prefixbench.engines.guard import without_paths
 from prefixbench.errors import UserError
 from prefixbench.files import replace_file
-from prefixbench.records import Line, Pass, Record, Scrape
+from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape
 
 FORMAT_VERSION = 1
-FILES: dict[type[Line], str] = {Record: "requests.jsonl", Scrape: "metrics.jsonl", Pass: "arms.jsonl"}
+FILES: dict[type[Line], str] = {
+    Record: "requests.jsonl",
+    Event: "events.jsonl",
+    FactScore: "facts.jsonl",
+    Scrape: "metrics.jsonl",
+    Pass: "arms.jsonl",
+}
 SUPERSEDED = "superseded"
 L = TypeVar("L", bound=Line)
 
@@ -121,7 +127,7 @@ class Store:
                 if earlier[key] != self.meta[key]:
                     raise UserError(f"{self.folder} holds a run with a different {what}: choose another --out.")
             self.meta = earlier
-        self.finished = {(p.arm, p.repeat) for p in read_lines(self.folder, Pass) if p.status == "ok"}
+        self.finished = {(p.arm, p.repeat) for p in read_lines(self.folder, Pass) if p.status != "failed"}
         # What did not finish cleanly runs again from a cold start. Its lines are set aside, not deleted.
         for kind, name in FILES.items():
             kept, dropped = bytearray(), bytearray()
@@ -145,4 +151,6 @@ class Store:
         self.save_meta()
 
     def save_meta(self) -> None:
-        replace_file(self.folder / "run.json", json.dumps(self.meta, indent=2, ensure_ascii=False).encode() + b"\n")
+        replace_file(
+            self.folder / "run.json", json.dumps(self.meta, indent=2, ensure_ascii=False, default=str).encode() + b"\n"
+        )

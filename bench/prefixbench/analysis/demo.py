@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from prefixbench.analysis.summary import percent, token_fields
+from prefixbench.analysis.numbers import percent
+from prefixbench.analysis.summary import token_fields
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
 

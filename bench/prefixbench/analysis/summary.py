@@ -4,7 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from prefixbench.analysis import strategy_costs
+from prefixbench.analysis.numbers import mean, number, percent, total
 from prefixbench.analysis.stats import paired
+from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.chat import Json
 
 if TYPE_CHECKING:
@@ -39,15 +42,6 @@ def by_conversation(requests: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index()
 
 
-def number(value: Any) -> Any:
-    """A plain Python number, or None."""
-    return None if pd.isna(value) else value.item() if hasattr(value, "item") else value
-
-
-def percent(part: float | None, whole: float | None) -> float | None:
-    return None if part is None or not whole else 100 * part / whole
-
-
 def token_fields(prompt: int | None, cached: int | None, cache_price_ratio: float) -> Json:
     uncached = billable = saved = None
     if prompt is not None and cached is not None:
@@ -64,72 +58,70 @@ def token_fields(prompt: int | None, cached: int | None, cache_price_ratio: floa
     }
 
 
-def by_arm(run: "Run", cache_price_ratio: float) -> list[Json]:
-    requests = dict(iter(run.requests.groupby("arm", sort=False)))
-    conversations = dict(iter(run.conversations.groupby("arm", sort=False)))
+def by_arm(run: "Run", cache_price_ratio: float, prices: Prices) -> list[Json]:
+    frames = [run.requests, run.conversations, run.events, run.facts]
+    grouped = [dict(iter(frame.groupby("arm", sort=False))) for frame in frames]
     rows = {}
     for name, arm in run.meta["arms"].items():
-        own = requests.get(name, run.requests[:0])
+        own = [groups.get(name, frame[:0]) for groups, frame in zip(grouped, frames, strict=True)]
         passes = run.passes[run.passes.arm == name]
-        errors = list(passes.error.dropna())
-        contaminated = any(error.startswith("contaminated") for error in errors)
-        failed = int((own.status == "error").sum())
+        errors, failed = list(passes.error.dropna()), int((own[0].status == "error").sum())
         ended = passes.repeat.nunique() == run.meta["config"]["repeats"]
-        chats = conversations.get(name, run.conversations[:0])
-        rows[name] = {
+        status = "failed" if errors or failed else passes.status.iloc[0] if ended else "incomplete"
+        if any(error.startswith("contaminated") for error in errors):
+            own = [frame[:0] for frame in own]
+        requests, conversations, events, facts = timed(own[0]), *own[1:]
+        row = rows[name] = {
             "arm": name,
             "strategy": arm["strategy"],
             "source": run.meta["source"],
-            "status": "failed" if errors or failed else "ok" if ended else "incomplete" if len(own) else "not run",
+            "scripted": strategy_costs.scripted(events),
+            "status": status,
             "failed": failed,
             "error": errors[0] if errors else None,
-            **_measures(
-                timed(own[:0] if contaminated else own), chats[:0] if contaminated else chats, cache_price_ratio
-            ),
+            **_measures(requests, conversations, cache_price_ratio),
+            **strategy_costs.compactions(requests, events),
+            **strategy_costs.retention(facts),
             "cold": next(iter(passes.cold.dropna()), None),
             "counters_agree": number(passes.counters_agree.min(skipna=False)),
             **arm["point"],
         }
+        row["cost"] = prices.of(row)
     for name, row in rows.items():
-        row |= _against_baseline(run, name, rows, conversations)
+        row |= _against_baseline(run, name, rows, grouped[1])
     return list(rows.values())
 
 
 def _measures(requests: pd.DataFrame, conversations: pd.DataFrame, cache_price_ratio: float) -> Json:
-    def total(column: str) -> Any:
-        return number(requests[column].sum(skipna=False, min_count=1))
-
-    def mean(values: "pd.Series[float]") -> Any:
-        return number(values.mean(skipna=False))
-
     turns = requests[requests.kind == "turn"]
-    hits = number((requests.cached_tokens > 0).sum(skipna=False))
-    later_turns = number((conversations.turns - 1).sum())
+    later_turns = total(conversations.turns - 1)
     affinity: Json = {}
     for place in ("slot", "replica"):
-        switches = number(conversations[f"{place}_switches"].sum(skipna=False, min_count=1))
+        switches = total(conversations[f"{place}_switches"])
         stays = None if switches is None else later_turns - switches
         affinity |= {f"{place}_switches": switches, f"{place}_affinity_pct": percent(stays, later_turns)}
     return {
         "conversations": len(conversations),
         "turns": len(turns),
         "requests": len(requests),
-        **token_fields(total("prompt_tokens"), total("cached_tokens"), cache_price_ratio),
-        "output_tokens": total("output_tokens"),
-        "hit_pct": percent(hits, len(requests)),
+        **token_fields(total(requests.prompt_tokens), total(requests.cached_tokens), cache_price_ratio),
+        "output_tokens": total(requests.output_tokens),
+        "hit_pct": percent(total(requests.cached_tokens > 0), len(requests)),
+        "request_cache_pct": mean(100 * requests.cached_tokens / requests.prompt_tokens),
         "uncached_per_conversation": mean(conversations.uncached_tokens),
         "wait_s": mean(conversations.wait_s),
         "worst_stall_s": mean(conversations.worst_stall_s),
         "first_ttft_s": mean(turns.ttft_s[turns.turn == 0]),
         "mean_ttft_s": mean(turns.ttft_s),
-        "total_s": total("total_s"),
+        "total_s": total(requests.total_s),
         **affinity,
     }
 
 
 def baseline_of(meta: Json, name: str) -> str:
     """The first strategy at the same point of the sweep. With one strategy, the first arm with the same workload."""
-    arms = meta["arms"]
+    case = meta["arms"][name]["point"].get("case")
+    arms = {other: arm for other, arm in meta["arms"].items() if arm["point"].get("case") == case}
     key = "point" if len({arm["label"] for arm in arms.values()}) > 1 else "workload"
     return str(next(other for other, arm in arms.items() if arm[key] == arms[name][key]))
 

@@ -9,8 +9,9 @@ import msgspec
 import pandas as pd
 
 from prefixbench.analysis import summary
+from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.chat import Json
-from prefixbench.records import Line, Pass, Record, Scrape
+from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape
 from prefixbench.store import read_lines, read_meta
 
 # Nullable types, so that an unknown count is never a zero.
@@ -47,6 +48,16 @@ class Run:
         return _frame(self.folder, Pass)
 
     @cached_property
+    def events(self) -> pd.DataFrame:
+        """A row for each compaction attempt, eviction check and lookup of a lost detail."""
+        return _frame(self.folder, Event)
+
+    @cached_property
+    def facts(self) -> pd.DataFrame:
+        """A row for each fact, as it stood at the end of its conversation."""
+        return _frame(self.folder, FactScore)
+
+    @cached_property
     def metrics(self) -> pd.DataFrame:
         """The server's counters and gauges over time, under names that all engines share."""
         frame = _frame(self.folder, Scrape)
@@ -65,9 +76,11 @@ class Run:
         """A row for each conversation in each repeat of each arm."""
         return summary.by_conversation(self.requests)
 
-    def summary(self, cache_price_ratio: float = summary.CACHE_PRICE_RATIO) -> pd.DataFrame:
-        """A row for each arm, with the fields of `report --format json`."""
-        return pd.DataFrame(summary.by_arm(self, cache_price_ratio)).convert_dtypes()
+    def summary(
+        self, cache_price_ratio: float = summary.CACHE_PRICE_RATIO, prices: tuple[float, ...] = ()
+    ) -> pd.DataFrame:
+        """A row for each arm, with the fields of `report --format json`. Prices: cached, uncached, output."""
+        return pd.DataFrame(summary.by_arm(self, cache_price_ratio, Prices(*prices))).convert_dtypes()
 
 
 def load(folder: str | Path) -> Run:

@@ -1,6 +1,7 @@
 """What differs between servers. The base class is any OpenAI-compatible one."""
 
 import re
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -46,6 +47,7 @@ class Engine:
     has_slots: ClassVar[bool] = False
     fixes_length: ClassVar[bool] = False  # it generates exactly `max_tokens` when asked to
     may_truncate: ClassVar[bool] = True  # it may cut a long prompt and still answer 200
+    parses_arguments: ClassVar[bool] = True  # a template gets call arguments as an object
     ranked_on_cpu: ClassVar[bool] = True
     output_margin_tokens: ClassVar[int] = 0  # part of the context that it keeps to itself
     count_fix: ClassVar[str] = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
@@ -79,7 +81,7 @@ class Engine:
 
         if self.config.url or not self.template or not (self.model.path / "tokenizer.json").is_file():
             return None
-        return Prompter(self.model, self.template)
+        return Prompter(self.model, self.template, self.parses_arguments)
 
     @cached_property
     def context(self) -> int:
@@ -133,9 +135,15 @@ class Engine:
         }
         if request.tools:
             body["tools"] = request.tools
+        if request.json_reply:
+            body["response_format"] = {"type": "json_object"}
         if self.fixes_length and request.fixed_length and request.max_tokens > 1:
             body["ignore_eos"] = True
         return body
+
+    def bypass_fields(self) -> Json:
+        """Fields that make one request miss the cache. With none, it gets a nonce."""
+        return {"cache_salt": secrets.token_hex(8)} if "salt" in self.resets() and self.log else {}
 
     def slot_fields(self, slot: int) -> Json:
         return {}

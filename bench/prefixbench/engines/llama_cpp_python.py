@@ -29,6 +29,7 @@ class LlamaCppPython(Engine):
     owner = "me"
     reads_gguf = True
     may_truncate = False
+    parses_arguments = False
     output_margin_tokens = 1
     count_fix = "its counts are only in its log, so let prefixbench launch it"
     ready_path = "/v1/models"
@@ -37,6 +38,7 @@ class LlamaCppPython(Engine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
         self._turn = asyncio.Lock()
+        self._held_tokens: int | None = None  # the length of its sequence
 
     def check(self) -> None:
         super().check()
@@ -126,13 +128,15 @@ class LlamaCppPython(Engine):
             reply, text = await client.chat(body), ""
             for _ in range(0 if reply.error else 1000):
                 if _END in (text := text + log.read()):
-                    read_log(text, reply, body["max_tokens"])
+                    read_log(text, reply, body["max_tokens"], self._held_tokens)
                     break
                 await asyncio.sleep(0.002)
+        prompt, output = reply.prompt_tokens, reply.output_tokens
+        self._held_tokens = prompt + output - 1 if prompt and output and not self._saved_tokens else None
         return reply
 
 
-def read_log(text: str, reply: Reply, max_tokens: int) -> None:
+def read_log(text: str, reply: Reply, max_tokens: int, held_tokens: int | None) -> None:
     hit, prefill, decode = _HIT.search(text), _PREFILL.search(text), _DECODE.search(text)
     if not prefill or not decode or text.count(_END) > 1:
         return
@@ -142,5 +146,7 @@ def read_log(text: str, reply: Reply, max_tokens: int) -> None:
         reply.cached_tokens, reply.prompt_tokens = int(hit[1]), int(hit[1]) + int(hit[2])
         if hit[2] == "1":  # a batch of one token is logged as decoding
             reply.prefill_s = reply.decode_s = None
-    elif "already cached" not in text and int(prefill[2]) % BATCH_TOKENS:
+    elif "already cached" in text:  # the prompt is exactly its sequence, whose last logits it still has
+        reply.cached_tokens = reply.prompt_tokens = held_tokens
+    elif int(prefill[2]) % BATCH_TOKENS:
         reply.cached_tokens, reply.prompt_tokens = 0, int(prefill[2])

@@ -150,6 +150,9 @@ class LlamaCpp(Engine):
             body["timings_per_token"] = True  # marks the first token even when the tool parser holds it back
         return body
 
+    def bypass_fields(self) -> Json:
+        return {"cache_prompt": False}
+
     def slot_fields(self, slot: int) -> Json:
         return {"id_slot": slot}
 

@@ -23,7 +23,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 class Prompter:
-    def __init__(self, model: Model, template: str) -> None:
+    def __init__(self, model: Model, template: str, parses_arguments: bool = True) -> None:
+        self._parses_arguments = parses_arguments
         self.tokenizer = Tokenizer.from_file(str(model.path / "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -46,7 +47,7 @@ class Prompter:
         self._counts: dict[str, int] = {}
 
     def render(self, request: Request) -> str:
-        messages = [_normalised(message) for message in request.messages]
+        messages = [_normalised(message, self._parses_arguments) for message in request.messages]
         try:
             return self._template.render(
                 messages=messages, tools=list(request.tools) or None, add_generation_prompt=True
@@ -62,10 +63,10 @@ class Prompter:
         return sum(self._counts[piece] for piece in pieces)
 
 
-def _normalised(message: Message) -> Message:
+def _normalised(message: Message, parses_arguments: bool) -> Message:
     """Servers hand templates the content as a string, and call arguments as an object."""
     message = {**message, "content": text_of(message)}
-    if message.get("tool_calls"):
+    if parses_arguments and message.get("tool_calls"):
         message["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in message["tool_calls"]]
     return message
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from prefixbench.analysis import summary
 from prefixbench.analysis.demo import demo_rows
+from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.analysis.tables import Run, load
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
-from prefixbench.report.table import Table
+from prefixbench.report.strategy_tables import compaction_table, facts_kept, retention_table
+from prefixbench.report.table import Table, cell
 from prefixbench.report.words import DEMO_NOTES, run_notes, run_title, verdict
-
-UNKNOWN = "unknown"
 
 
 @dataclass
@@ -29,15 +29,18 @@ class Report:
     @property
     def tables(self) -> list[Table]:
         tables = [_headline(self.rows), _demo_columns(self.rows, self.cache_price_ratio), _affinity(self)]
+        tables += [compaction_table(self.rows), retention_table(self.rows)]
         return [table for table in tables if table]
 
 
-def run_report(run: Run, cache_price_ratio: float = summary.CACHE_PRICE_RATIO) -> Report:
-    rows = summary.by_arm(run, cache_price_ratio)
+def run_report(
+    run: Run, cache_price_ratio: float = summary.CACHE_PRICE_RATIO, prices: tuple[float, ...] = ()
+) -> Report:
+    rows = summary.by_arm(run, cache_price_ratio, Prices(*prices))
     return Report(run_title(run), rows, run_notes(run, rows), cache_price_ratio, run)
 
 
-def reports(paths: list[Path], cache_price_ratio: float) -> list[Report]:
+def reports(paths: list[Path], cache_price_ratio: float, prices: tuple[float, ...] = ()) -> list[Report]:
     """One for each run folder, and one for all the demo's files together."""
     found, demo_files = [], []
     for path in dict.fromkeys(paths):
@@ -48,7 +51,7 @@ def reports(paths: list[Path], cache_price_ratio: float) -> list[Report]:
         if path.is_file():
             demo_files.append(path)
         elif (path / "run.json").exists():
-            found.append(run_report(load(path), cache_price_ratio))
+            found.append(run_report(load(path), cache_price_ratio, prices))
         elif files := sorted([*path.glob("result_*.json"), *path.glob("comparison_*.json")]):
             demo_files += files
         else:
@@ -57,12 +60,6 @@ def reports(paths: list[Path], cache_price_ratio: float) -> list[Report]:
         rows = demo_rows(demo_files, cache_price_ratio)
         found.append(Report("Results of the KV cache demo", rows, DEMO_NOTES, cache_price_ratio))
     return found
-
-
-def cell(row: Json, field: str, spec: str = ",.0f") -> str:
-    if row.get(field) is None:
-        return UNKNOWN if row["turns"] else "-"
-    return format(row[field], spec)
 
 
 def _name(row: Json) -> str:
@@ -89,11 +86,12 @@ def _headline(rows: list[Json]) -> Table:
             _change(row, "uncached", ",.0f"),
             cell(row, "wait_s", spec),
             _change(row, "wait_s", spec),
+            facts_kept(row),
             f"{row['verdict']} ({row['failed']})" if row["failed"] and row["source"] != "demo" else row["verdict"],
         ]
         for row in rows
     ]
-    header = ["Arm", "Uncached\ntokens", "Against\nbaseline", "Wait (s)", "Against\nbaseline", "Verdict"]
+    header = ["Arm", "Uncached\ntokens", "Against\nbaseline", "Wait (s)", "Against\nbaseline", "Facts\nkept", "Verdict"]
     units = " or ".join(dict.fromkeys(row["unit"] for row in rows if "unit" in row))
     return Table(
         "Per conversation", header, body, units and f"± is the 95% interval of the difference, paired by {units}."

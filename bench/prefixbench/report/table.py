@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from prefixbench.chat import Json
+
 WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -20,7 +22,13 @@ class Table:
     caption: str = ""
 
     def is_text(self, column: int) -> bool:
-        return column == 0 or self.header[column] in ("Verdict",)
+        return column == 0 or self.header[column] in ("Verdict", "Paths")
+
+
+def cell(row: Json, field: str, spec: str = ",.0f", divisor: int = 1) -> str:
+    if row.get(field) is None:
+        return "unknown" if row["turns"] else "-"
+    return format(row[field] if divisor == 1 else row[field] / divisor, spec)
 
 
 def plain(text: str) -> Text:

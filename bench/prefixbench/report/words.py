@@ -44,12 +44,14 @@ def verdict(rows: list[Json]) -> str:
 
 def run_notes(run: Run, rows: list[Json]) -> list[str]:
     notes = [f"{row['arm']} failed: {row['error']}" for row in rows if row["error"]]
-    if unfinished := [row["arm"] for row in rows if row["status"] in ("incomplete", "not run")]:
+    if unfinished := [row["arm"] for row in rows if row["status"] == "incomplete"]:
         notes.append(f"{len(unfinished)} arms did not finish: run again with the same --out to resume.")
     for arm, warnings in zip(run.passes.arm, run.passes.warnings, strict=True):
         notes += [f"{arm}: {warning}" for warning in warnings]
     if (run.passes.cold == "unverified").any():
         notes.append("cold: unverified. With no cache hits to see, a cold start cannot be proven.")
+    if scripted := sorted({part for row in rows if row["scripted"] for part in row["scripted"].split(", ")}):
+        notes.append(f"Scripted, not from a model: {', '.join(scripted)}. The requests that they cause are real.")
     for server in run.meta["servers"].values():
         if server["model"] == WEIGHTLESS:
             notes.append(

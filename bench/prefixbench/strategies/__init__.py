@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,8 +15,14 @@ from prefixbench.chat import Json
 from prefixbench.errors import UserError, unknown
 from prefixbench.strategies import six_modes
 from prefixbench.strategies.base import Host, Pipeline, Strategy
+from prefixbench.strategies.baselines import KeepLastN, Summary
+from prefixbench.strategies.cold_compaction import ColdCompaction, LcmCompaction
+from prefixbench.strategies.evict import Evict
+from prefixbench.strategies.reduce import Reduce
+from prefixbench.strategies.stabilize import Stabilize
+from prefixbench.strategies.warm_compaction import WarmCompaction
 
-__all__ = ["STRATEGIES", "Host", "Strategy", "StrategySpec", "make_strategy", "with_option"]
+__all__ = ["COMBINATIONS", "STRATEGIES", "Host", "Strategy", "StrategySpec", "make_strategy", "with_option"]
 
 Factory = Callable[..., Strategy]
 Entry = str | dict[str, Json | None]  # an item of a config's `strategies`
@@ -27,7 +34,18 @@ STRATEGIES: dict[str, Factory] = {
     "dynamic_profile": six_modes.DynamicProfile,
     "sliding_window": six_modes.SlidingWindow,
     "text_format": six_modes.TextFormat,
+    "stabilize": Stabilize,
+    "reduce": Reduce,
+    "evict": Evict,
+    "keep_last_n": KeepLastN,
+    "summary": Summary,
+    "warm_compaction": WarmCompaction,
+    "warm_bypassed": partial(WarmCompaction, cache="bypass"),
+    "warm_wrong_slot": partial(WarmCompaction, cache="wrong_slot"),
+    "cold_compaction": ColdCompaction,
+    "lcm_compaction": LcmCompaction,
 }
+COMBINATIONS = {"tokenpilot": ("reduce", "evict", "stabilize")}
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,7 @@ class StrategySpec:
     def parse(cls, entry: Entry) -> "StrategySpec":
         name, options = _unpack(entry)
         label = options.pop("label", None)
-        factories = [_factory(part) for part in name.split("+")]
+        factories = [_factory(part) for part in _parts(name)]
         known = [option for factory in factories for option in _parameters(factory)]
         for option in options:
             if option not in known:
@@ -51,12 +69,9 @@ class StrategySpec:
         parts = tuple((factory, _checked(name, factory, options)) for factory in factories)
         return cls(name, str(label or (f"{name}({shown})" if shown else name)), parts)
 
-    @property
-    def needs_rendered_tools(self) -> bool:
-        return any(part.needs_rendered_tools for part in self.build().parts)
-
-    def build(self) -> Pipeline:
-        return Pipeline(*(factory(**options) for factory, options in self.parts))
+    def build(self) -> Strategy:
+        first, *others = (factory(**options) for factory, options in self.parts)
+        return Pipeline(first, *others) if others else first
 
 
 def make_strategy(name: str, **options: Any) -> Strategy:
@@ -71,7 +86,7 @@ def with_option(entries: Sequence[Entry], key: str, value: Any) -> list[Entry]:
     known: list[str] = []
     for entry in entries:
         name, options = _unpack(entry)
-        parts = [part for part in name.split("+") if target in ("", part)]
+        parts = [part for given in name.split("+") for part in _parts(given) if target in ("", given, part)]
         accepted = [parameter for part in parts for parameter in _parameters(_factory(part))]
         known += accepted
         label = StrategySpec.parse(entry).label
@@ -89,11 +104,15 @@ def _unpack(entry: Entry) -> tuple[str, Json]:
     return "+".join(part if "." in part else part.lower() for part in parts), dict(options or {})
 
 
+def _parts(name: str) -> list[str]:
+    return [part for given in name.split("+") for part in COMBINATIONS.get(given, [given])]
+
+
 def _factory(name: str) -> Factory:
     if name in STRATEGIES:
         return STRATEGIES[name]
     if "." not in name:
-        raise unknown("strategy", name, STRATEGIES)
+        raise unknown("strategy", name, [*STRATEGIES, *COMBINATIONS])
     if "" not in sys.path:
         sys.path.append("")  # a console script does not search the working directory
     try:

@@ -4,9 +4,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from random import Random
-from typing import ClassVar
+from typing import Annotated
+
+from pydantic import Field
 
 from prefixbench.chat import Kind, Message, Reply, Request, message_tokens
+from prefixbench.strategies.archive import Archive
+
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 async def _no_model(request: Request, kind: Kind) -> Reply:
@@ -22,12 +27,26 @@ class Host:
     now: Callable[[], datetime] = datetime.now
     rng: Random = field(default_factory=Random)
     count: Callable[[Message], int] = message_tokens
+    archive: Archive = field(default_factory=Archive)
+    # Records an event: its kind, the path taken, the reason for a fallback, and the tokens freed.
+    note: Callable[[str, str, str | None, int], None] = lambda *_: None
+
+    @property
+    def reply_tokens(self) -> int:
+        """Room for a summary."""
+        return min(4096, self.context_tokens // 8)
 
 
 class Strategy:
     """Turns the history so far into the next request. Each conversation gets its own instance."""
 
-    needs_rendered_tools: ClassVar[bool] = False
+    @property
+    def needs_rendered_tools(self) -> bool:
+        return False
+
+    @property
+    def needs_second_slot(self) -> bool:
+        return False
 
     async def prepare(self, request: Request, host: Host) -> Request:
         """`request` holds the whole history, as the strategies to the left have changed it."""
@@ -43,6 +62,14 @@ class Strategy:
 class Pipeline(Strategy):
     def __init__(self, *parts: Strategy) -> None:
         self.parts = parts
+
+    @property
+    def needs_rendered_tools(self) -> bool:
+        return any(part.needs_rendered_tools for part in self.parts)
+
+    @property
+    def needs_second_slot(self) -> bool:
+        return any(part.needs_second_slot for part in self.parts)
 
     async def prepare(self, request: Request, host: Host) -> Request:
         for part in self.parts:

@@ -45,7 +45,9 @@ class DynamicSystem(Mode):
 class ShuffledTools(Mode):
     """The tools come in a random order, which is sometimes the previous one."""
 
-    needs_rendered_tools = True
+    @property
+    def needs_rendered_tools(self) -> bool:
+        return True
 
     async def prepare(self, request: Request, host: Host) -> Request:
         tools = host.rng.sample(request.tools, len(request.tools))

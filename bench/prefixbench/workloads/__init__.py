@@ -1,7 +1,13 @@
 """Conversation scripts. A workload is a config section with a `build()` method."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from prefixbench.workloads.react import React
+from prefixbench.workloads.recall import Recall
+from prefixbench.workloads.tasks import Tasks
 
-Workload = React
+Workload = Annotated[React | Tasks | Recall, Field(discriminator="kind")]
 
-__all__ = ["React", "Workload"]
+__all__ = ["React", "Recall", "Tasks", "Workload"]

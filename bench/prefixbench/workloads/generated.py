@@ -28,11 +28,11 @@ class Generated(Settings):
         for number in range(self.conversations):
             lap, index = divmod(number, len(names))
             project = f"{names[index]}{lap or ''}"
-            conversations.append(self.conversation(f"c{number}", project, system, Writer(f"{self.seed} {number}")))
+            conversations += self.scripts(f"c{number}", project, system, Writer(f"{self.seed} {number}"))
         return conversations
 
     def system_prompt(self) -> str:
         raise NotImplementedError
 
-    def conversation(self, name: str, project: str, system: str, writer: Writer) -> Conversation:
+    def scripts(self, name: str, project: str, system: str, writer: Writer) -> list[Conversation]:
         raise NotImplementedError

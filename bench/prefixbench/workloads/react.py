@@ -4,6 +4,7 @@ import json
 from typing import Literal
 
 from prefixbench.chat import Conversation, Json, Turn, tool_call, tool_result, user
+from prefixbench.workloads.details import sampled_facts
 from prefixbench.workloads.file_agent import SYSTEM_PROMPT, TOOLS
 from prefixbench.workloads.generated import Count, Generated, Tokens
 from prefixbench.workloads.text import Writer, endless, take
@@ -21,7 +22,7 @@ class React(Generated):
     def system_prompt(self) -> str:
         return SYSTEM_PROMPT
 
-    def conversation(self, name: str, project: str, system: str, writer: Writer) -> Conversation:
+    def scripts(self, name: str, project: str, system: str, writer: Writer) -> list[Conversation]:
         subject = writer.function()
         problem = f"{subject} returns {writer.state()} {writer.noun()} rows"
         inputs = user(f"{project} service: {problem}. Find the cause, and tell me which callers it affects.")
@@ -37,7 +38,8 @@ class React(Generated):
             pause_s = round(writer.uniform(0.05, 1), 3)
         answer = f"The cause is in {writer.choice(paths or [writer.path()])}. {writer.prose(40)}"
         turns.append(Turn((inputs,), {"role": "assistant", "content": answer}, pause_s))
-        return Conversation(name, ({"role": "system", "content": system},), TOOLS, tuple(turns))
+        prompt = ({"role": "system", "content": system},)
+        return [Conversation(name, prompt, TOOLS, tuple(turns), sampled_facts(turns, writer))]
 
 
 def _find(writer: Writer, paths: list[str], _: str, tokens: int) -> Step:

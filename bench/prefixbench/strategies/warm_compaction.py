@@ -1,0 +1,149 @@
+"""Warm compaction: the summary is asked for at the end of the request that the server has just cached."""
+
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from prefixbench.chat import CacheUse, Message, Reply, Request, request_tokens, split_system, text_of, user
+from prefixbench.strategies import handoff
+from prefixbench.strategies.base import Host
+from prefixbench.strategies.compaction import (
+    SUMMARY_END,
+    SUMMARY_START,
+    Compaction,
+    Outcome,
+    clipped,
+    is_real_user,
+    is_summary,
+    tail_start,
+    with_newest_user,
+)
+from prefixbench.strategies.reducers import head_and_tail
+
+MOST_QUOTED_CHARS = 24_000
+MOST_TRANSCRIPT_CHARS = 32_000
+_WITHOUT_REASONING = ("role", "content", "tool_calls", "tool_call_id", "name")
+
+
+@dataclass
+class WarmCompaction(Compaction):
+    """Old messages become a handoff note, written on top of the cached conversation."""
+
+    focus: str = ""  # a topic that the note should dwell on
+    cache: CacheUse = "use"  # the other values are controls
+    _shown: list[Message] = field(default_factory=list, init=False)
+    _capture: tuple[list[Message], Request, Reply] | None = field(default=None, init=False)
+
+    @property
+    def needs_second_slot(self) -> bool:
+        return self.cache == "wrong_slot"
+
+    async def prepare(self, request: Request, host: Host) -> Request:
+        request = await super().prepare(request, host)
+        self._shown = split_system(request.messages)[1]
+        return request
+
+    def observe(self, sent: Request, reply: Reply) -> None:
+        if not reply.error:
+            self._capture = self._shown, sent, reply
+
+    def _tail_budget(self, host: Host) -> int:
+        usual = min(25_000, max(10_000, host.context_tokens // 40))
+        return min(self.tail_tokens or usual, int(self.threshold * host.context_tokens / 2))
+
+    async def compact(self, history: list[Message], host: Host) -> Outcome | None:
+        start = tail_start(history, host, self._tail_budget(host))
+        if start:
+            start = next((i for i in range(start, len(history)) if is_real_user(history[i])), start)
+        removed = history[:start]
+        tail = with_newest_user(removed, history[start:])
+        removed = [message for message in removed if message is not tail[0]]
+        if all(map(is_summary, removed)):
+            return None
+        quote_chars = min(MOST_QUOTED_CHARS, int(2.4 * self._tail_budget(host)))
+        note, path, reason = await self._note(history, removed, quote_chars // 3, host)
+        body = "\n\n".join([SUMMARY_START, note, *_quotes(removed, quote_chars), SUMMARY_END])
+        header = user(
+            f"{SUMMARY_START} The host has shortened this conversation. The next message stands for its start."
+        )
+        opening = [header, {"role": "assistant", "content": body}] if tail[0]["role"] == "user" else [user(body)]
+        return Outcome([*opening, *tail], path, reason)
+
+    async def _note(
+        self, history: list[Message], removed: list[Message], earlier_chars: int, host: Host
+    ) -> tuple[str, str, str | None]:
+        """The note, the path that gave it, and why the paths before it did not."""
+        instruction = handoff.INSTRUCTION + (f"\nGive most room to: {self.focus}" if self.focus else "")
+        warm = self._warm_request(history, instruction, host)
+        reason = warm if isinstance(warm, str) else None
+        if isinstance(warm, Request):
+            reply = await host.ask(warm, "summary")
+            if not (reason := handoff.rejection(reply)):
+                return handoff.note_of(reply), "scripted" if reply.scripted else "warm", None
+
+        earlier = next((text_of(message) for message in reversed(removed) if is_summary(message)), "")
+        earlier = head_and_tail(earlier, earlier_chars, 0)
+        system = {"role": "system", "content": f"{instruction}\nEnd with the line: {handoff.LAST_LINE}"}
+        text = _transcript(history, earlier, min(MOST_TRANSCRIPT_CHARS, host.context_tokens * 3 // 2))
+        limit = min(2048, host.reply_tokens)
+        reply = await host.ask(Request([system, user(text)], (), limit, fixed_length=False), "summary")
+        note = handoff.note_of(reply)
+        fault = handoff.rejection(reply) or (
+            not reply.scripted and not note.endswith(handoff.LAST_LINE) and "gate:no_end"
+        )
+        if not fault:
+            return (
+                note.removesuffix(handoff.LAST_LINE).strip(),
+                "scripted fallback" if reply.scripted else "fallback",
+                reason,
+            )
+        return handoff.fixed_note(removed, earlier), "fixed", f"{reason}, then {fault}"
+
+    def _warm_request(self, history: list[Message], instruction: str, host: Host) -> Request | str:
+        """The last request unchanged, with what came after it. Otherwise why there is none."""
+        if self._capture is None:
+            return "no_capture"
+        shown, sent, reply = self._capture
+        newer = history[len(shown) :]
+        results = list(takewhile(lambda message: message["role"] == "tool", newer[1:]))
+        calls = [call["id"] for call in reply.message.get("tool_calls") or ()]
+        if (
+            history[: len(shown) - 1] != shown[:-1]
+            or newer[:1] != [reply.message]
+            or sorted(calls) != sorted(result.get("tool_call_id", "") for result in results)
+            or any(message["role"] != "user" for message in newer[1 + len(results) :])
+        ):
+            return "history_changed"
+        added = [{key: m[key] for key in _WITHOUT_REASONING if key in m} for m in (reply.message, *results)]
+        added.append(user(instruction))
+        needed = (reply.prompt_tokens or request_tokens(sent)) + 1.1 * sum(map(host.count, added)) + host.reply_tokens
+        if needed > host.context_tokens:
+            return "capacity"
+        messages = [*sent.messages, *added]
+        return replace(sent, messages=messages, max_tokens=host.reply_tokens, fixed_length=False, cache=self.cache)
+
+
+def _quotes(removed: list[Message], total_chars: int) -> list[str]:
+    """The removed user messages, chosen newest first and shown oldest first."""
+    quotes: list[str] = []
+    each_chars = total_chars // 6
+    for message in filter(is_real_user, reversed(removed)):
+        text = text_of(message)[:each_chars]
+        if (total_chars := total_chars - len(text)) < 0:
+            break
+        quotes.append(handoff.quoted(text))
+    return ["The user's earlier messages:", *reversed(quotes)] if quotes else []
+
+
+def _transcript(history: list[Message], earlier_summary: str, total_chars: int) -> str:
+    """For the auxiliary summariser: the earlier summary, the first user message, then the newest messages that fit."""
+    first = next(filter(is_real_user, history), None)
+    opening = [earlier_summary, clipped(first, total_chars // 16, total_chars // 16, 0) if first else ""]
+    room, newest = total_chars - sum(map(len, opening)), []
+    for message in reversed(history):
+        if message is not first and not is_summary(message):
+            half = 500 if message["role"] == "tool" else 2000
+            text = clipped(message, half, half, 300)
+            if (room := room - len(text)) < 0:
+                break
+            newest.append(text)
+    return "\n".join(filter(None, [*opening, *reversed(newest)]))
