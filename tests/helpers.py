@@ -9,7 +9,7 @@ import pytest
 import prefixbench
 from prefixbench.config import ServerConfig
 from prefixbench.experiment import load_experiment
-from prefixbench.runner import measure
+from prefixbench.runner import Mode, measure
 from prefixbench.server import Server
 
 OTHER_ENGINES = [
@@ -46,6 +46,12 @@ def launched(log, **settings):
 def run(folder, config, **overrides):
     """Like prefixbench.run, without the figures. `a__b` stands for `a.b`."""
     measure(load_experiment(config, {key.replace("__", "."): value for key, value in overrides.items()}), folder)
+    return prefixbench.load(folder)
+
+
+def simulate(folder, config, fit=None, **overrides):
+    experiment = load_experiment(config, {key.replace("__", "."): value for key, value in overrides.items()})
+    measure(experiment, folder, Mode(simulated=True, fit=fit))
     return prefixbench.load(folder)
 
 

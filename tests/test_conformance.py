@@ -14,8 +14,8 @@ from prefixbench import UserError
 from prefixbench.chat import Request, tool_call, tool_result, user
 from prefixbench.checks import Checks
 from prefixbench.client import Stream
+from prefixbench.text import Writer
 from prefixbench.workloads.file_agent import TOOLS
-from prefixbench.workloads.text import Writer
 
 CONTEXT = 2048
 

@@ -11,7 +11,7 @@ from prefixbench.chat import split_system, text_of, tool_call, tool_result, user
 from prefixbench.strategies import COMBINATIONS, STRATEGIES
 from prefixbench.strategies.archive import RECOVERY
 from prefixbench.strategies.handoff import LAST_LINE, laid_out
-from prefixbench.workloads.text import Writer
+from prefixbench.text import Writer
 from prefixbench.workloads.tool_output import CATEGORIES, TOOLS
 
 NAMES = [*STRATEGIES, *COMBINATIONS, "dynamic_system+stabilize", "sliding_window+reduce", "reduce+warm_compaction"]

@@ -8,8 +8,8 @@ from prefixbench import Host, Reply, Request, make_strategy
 from prefixbench.chat import function_tool, text_of, tool_call, tool_result, user
 from prefixbench.strategies.archive import RECOVERY, Archive
 from prefixbench.strategies.reducers import classify, reduced
+from prefixbench.text import Writer
 from prefixbench.workloads import Tasks
-from prefixbench.workloads.text import Writer
 from prefixbench.workloads.tool_output import CATEGORIES, TOOLS
 
 

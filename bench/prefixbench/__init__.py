@@ -7,7 +7,10 @@ if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run, load
     from prefixbench.chat import Reply, Request
     from prefixbench.errors import RunError, UserError
-    from prefixbench.runner import run
+    from prefixbench.misses.explanation import Explanation, explain
+    from prefixbench.report.figures import figures
+    from prefixbench.runner import run, simulate
+    from prefixbench.simulator.traces import capacity_curve
     from prefixbench.strategies import Host, Strategy, make_strategy
 
 # Imported on first use, so that `--help` does not wait for pandas.
@@ -22,8 +25,29 @@ _HOMES = {
     "load": "analysis.tables",
     "make_strategy": "strategies",
     "run": "runner",
+    "simulate": "runner",
+    "explain": "misses.explanation",
+    "Explanation": "misses.explanation",
+    "capacity_curve": "simulator.traces",
+    "figures": "report.figures",
 }
-__all__ = ["Host", "Reply", "Request", "Run", "RunError", "Strategy", "UserError", "load", "make_strategy", "run"]
+__all__ = [
+    "Explanation",
+    "Host",
+    "Reply",
+    "Request",
+    "Run",
+    "RunError",
+    "Strategy",
+    "UserError",
+    "capacity_curve",
+    "explain",
+    "figures",
+    "load",
+    "make_strategy",
+    "run",
+    "simulate",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 Json = dict[str, Any]
 Message = Json
-Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe"]
+Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe", "side"]
 CacheUse = Literal["use", "bypass", "wrong_slot"]
 
 
@@ -23,6 +23,7 @@ class Request:
     fixed_length: bool = True  # generate exactly `max_tokens`, where the server can
     json_reply: bool = False
     cache: CacheUse = "use"
+    options: Json = field(default_factory=dict)  # other body fields that shape the prompt
 
     def generating(self, tokens: int) -> "Request":
         """The same prompt, with exactly this many output tokens."""
@@ -37,6 +38,7 @@ class Reply:
     finish_reason: str | None = None
     error: str | None = None
     server_lost: bool = False  # it hung or is gone, so later requests are pointless
+    abandoned: bool = False  # closed early, because the pause that it ran in was over
     scripted: bool = False  # the message is a stand-in for what the model wrote
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -50,6 +52,29 @@ class Reply:
     slot: int | None = None
     replica: int | None = None
     extras: Json = field(default_factory=dict)  # the stream's other top-level fields
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How a request travels, apart from what it says."""
+
+    conversation: str = ""
+    seat: int | None = None  # requests with the same seat are pinned to the same slot
+    abandon: Callable[[], bool] | None = None  # asked after each token
+
+
+@dataclass(slots=True)
+class Call:
+    """A request that was really sent, from a log or a run, and what is known of its reply."""
+
+    conversation: str
+    request: Request
+    reply: Reply
+    sent_s: float | None = None
+    kind: Kind = "turn"
+    model: str = ""  # with the options that make a server load it anew
+    pause_s: float | None = None  # before it, where a log gives that instead of times
+    branched_from: Request | None = None  # on the first call of a conversation that forks another
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +102,16 @@ class Turn:
     """One model call: the messages that arrived since the last reply, and the scripted reply."""
 
     inputs: tuple[Message, ...]
-    reply: Message
+    reply: Message | None  # None where the history goes on without it, or the model is live
     pause_s: float = 0.0  # how long the tool or the user took before this turn
     system: tuple[Message, ...] | None = None  # from a host that rewrites its system prompt
     need: Need | None = None
+    recorded: Call | None = None
+
+
+class Responder(Protocol):
+    async def respond(self, history: Sequence[Message], archive: Mapping[str, str]) -> Turn | None:
+        """The turn that follows a live model's reply. None ends the conversation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +121,20 @@ class Conversation:
     tools: tuple[Json, ...]
     turns: tuple[Turn, ...]
     facts: tuple[Fact, ...] = ()
+    start_s: float | None = None  # when it began, in its log
+    live: Responder | None = None  # with one, the model's own replies go into the history
+
+
+def read_usage(usage: Json) -> tuple[int | None, int | None, int | None]:
+    """Prompt, cached and output tokens."""
+    spellings = (
+        (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+        usage.get("cached_tokens"),
+        usage.get("prompt_cache_hit_tokens"),
+        usage.get("cache_read_input_tokens"),
+    )
+    cached = next((count for count in spellings if count is not None), None)
+    return usage.get("prompt_tokens"), cached, usage.get("completion_tokens")
 
 
 def user(text: str) -> Message:
@@ -118,6 +163,10 @@ def functions_of(message: Message) -> list[Json]:
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+
+
+def reasoning_of(message: Message) -> str:
+    return str(message.get("reasoning_content") or message.get("reasoning") or "")
 
 
 def with_text(message: Message, before: str = "", after: str = "") -> Message:
@@ -157,18 +206,24 @@ def transcript(message: Message) -> str:
     return "\n".join(lines)
 
 
-_PIECE = re.compile(r"[^\W\d_]{1,10}|\d|\n\s*|[^\w\s]{1,3}|_")
+PIECE = re.compile(r"[^\W\d_]{1,10}|\d|\n\s*|[^\w\s]{1,3}|_")
 MESSAGE_FRAME_TOKENS = 6  # role and separators
 
 
 @lru_cache(maxsize=1 << 16)
 def estimate_tokens(text: str) -> int:
     """A count that needs no tokenizer, so that workloads and strategies act alike on every model."""
-    return _PIECE.subn("", text)[1]
+    return PIECE.subn("", text)[1]
 
 
 def message_tokens(message: Message) -> int:
-    total = MESSAGE_FRAME_TOKENS + estimate_tokens(text_of(message))
+    content = message.get("content") or ""
+    total = MESSAGE_FRAME_TOKENS + estimate_tokens(reasoning_of(message))
+    total += (
+        estimate_tokens(content)
+        if isinstance(content, str)
+        else sum(estimate_tokens(p.get("text", "")) for p in content)
+    )
     for function in functions_of(message):
         total += 3 * MESSAGE_FRAME_TOKENS + estimate_tokens(function["arguments"])
     return total

@@ -7,8 +7,8 @@ from prefixbench.chat import Reply, Request, function_tool, request_tokens, tool
 from prefixbench.engines.base import Reset
 from prefixbench.errors import RunError, UserError
 from prefixbench.server import Server, new_nonce
+from prefixbench.text import NOUNS, Writer
 from prefixbench.truncation import too_short
-from prefixbench.workloads.text import NOUNS, Writer
 
 # Hybrid models cache in blocks of hundreds of tokens, and hosted APIs from 1,024 on.
 PROBE_SIZES_TOKENS = (200, 1400, 5000, 20_000)
@@ -119,12 +119,8 @@ class Checks:
                 error = RunError if reply.server_lost else UserError
                 raise error(f"The server cannot take the longest prompt of {arm} ({why}): raise its context.")
             tokens = reply.prompt_tokens or 0
-        needed = tokens + request.max_tokens + server.engine.output_margin_tokens
-        if server.known_context and needed > server.known_context:
-            raise UserError(
-                f"The longest request of {arm} needs {needed:,} tokens, but the context is {server.known_context:,}: "
-                "raise server.context, or shorten the workload."
-            )
+        if server.known_context:
+            require_room(arm, tokens + request.max_tokens + server.engine.output_margin_tokens, server.known_context)
 
     async def cold_start(self) -> str:
         """Empties the cache, or isolates what follows from it. Says how."""
@@ -171,3 +167,11 @@ class Checks:
 
     def contaminated(self, first_cached_tokens: int) -> bool:
         return first_cached_tokens > self.unrelated_cached_tokens + CHANCE_TOKENS
+
+
+def require_room(arm: str, needed_tokens: int, context: int) -> None:
+    if needed_tokens > context:
+        raise UserError(
+            f"The longest request of {arm} needs {needed_tokens:,} tokens, but the context is {context:,}: "
+            "raise server.context, or shorten the workload."
+        )

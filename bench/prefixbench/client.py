@@ -1,15 +1,17 @@
 """The streaming chat client. All timing happens here."""
 
 import asyncio
+import copy
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from prefixbench.chat import Json, Reply
+from prefixbench.chat import Json, Reply, read_usage
 
 NORMAL_FINISHES = ("stop", "length", "tool_calls", "function_call")
 CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=120)
@@ -90,7 +92,7 @@ class Stream:
             reply.message["reasoning_content"] = "".join(self._reasoning)
         if self._calls:
             reply.message["tool_calls"] = list(self._calls.values())
-        if reply.error:
+        if reply.error or reply.abandoned:
             return reply
         if reply.finish_reason is None or not (self._ended or reply.prompt_tokens is not None):
             reply.error = "the stream was cut before its end"
@@ -105,18 +107,6 @@ def _held_token(chunk: Json, choice: Json) -> bool:
     """A tool parser holds the text back, but vLLM's ids, SGLang's logprobs or llama.cpp's count show a token."""
     counted = not choice.get("finish_reason") and (chunk.get("timings") or {}).get("predicted_n")
     return bool(counted or choice.get("token_ids") or (choice.get("logprobs") or {}).get("content"))
-
-
-def read_usage(usage: Json) -> tuple[int | None, int | None, int | None]:
-    """Prompt, cached and output tokens."""
-    spellings = (
-        (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-        usage.get("cached_tokens"),
-        usage.get("prompt_cache_hit_tokens"),
-        usage.get("cache_read_input_tokens"),
-    )
-    cached = next((count for count in spellings if count is not None), None)
-    return usage.get("prompt_tokens"), cached, usage.get("completion_tokens")
 
 
 def error_text(body: Any) -> str:
@@ -145,6 +135,8 @@ class Client:
         self._chat_url = URL(f"{self.api}/chat/completions")
         self._timeout_s = timeout_s
         self._api_key = api_key
+        self._headers: dict[str, str] = {}
+        self._abandon: Callable[[], bool] | None = None
         # The clock starts when the connection is open, so handshakes stay out of TTFT.
         trace = aiohttp.TraceConfig()
         trace.on_request_headers_sent.append(_start_clock)
@@ -155,6 +147,12 @@ class Client:
             headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
             trace_configs=[trace],
         )
+
+    def bound(self, headers: dict[str, str], abandon: Callable[[], bool] | None) -> Self:
+        """The same connections, for one request with extra headers or a reason to stop early."""
+        twin = copy.copy(self)
+        twin._headers, twin._abandon = headers, abandon
+        return twin
 
     async def close(self) -> None:
         await self._session.close()
@@ -185,7 +183,7 @@ class Client:
             self._session.post(
                 self._chat_url,
                 data=aiohttp.BytesPayload(data),
-                headers=headers,
+                headers=headers | self._headers,
                 trace_request_ctx=stream,
                 allow_redirects=False,
             ) as response,
@@ -198,6 +196,10 @@ class Client:
                 stream.feed(piece, time.perf_counter())
                 if stream.token_chunks > before:  # keep-alives do not put the deadline off
                     deadline.reschedule(loop.time() + self._timeout_s)
+                    if self._abandon and self._abandon() and not stream.reply.finish_reason:
+                        stream.reply.abandoned = True
+                        response.close()
+                        return
 
     async def call(self, path: str, body: Json | None = None) -> Any:
         """An untimed GET, or a POST of `body`. Gives the JSON or text of a 200, else None."""

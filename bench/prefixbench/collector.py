@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import psutil
 
 from prefixbench.engines import metrics
-from prefixbench.records import Line, Pass, Record, Scrape
+from prefixbench.records import Line, Pass, Prompt, Record, Scrape
 from prefixbench.server import Server
 from prefixbench.session import Trial
 
@@ -26,6 +27,10 @@ class Tally:
     """Sums over an arm's records, on their way to `write`."""
 
     write: Callable[[Line], None]
+    keeps_lines: bool = False  # for the ledger
+    prompts: list[Prompt] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    ttfts_s: "array[float]" = field(default_factory=lambda: array("f"))
     sums: dict[str, int | None] = field(default_factory=lambda: {"prompt_tokens": 0, "cached_tokens": 0})
     failed: int = 0
     first_error: str | None = None
@@ -34,8 +39,14 @@ class Tally:
 
     def add(self, line: Line) -> None:
         self.write(line)
+        if isinstance(line, Prompt) and self.keeps_lines:
+            self.prompts.append(line)
         if not isinstance(line, Record):
             return
+        if self.keeps_lines:
+            self.records.append(line)
+        if line.ttft_s is not None:
+            self.ttfts_s.append(line.ttft_s)
         if line.error:
             self.failed += 1
             self.first_error = self.first_error or line.error
@@ -49,9 +60,9 @@ class Tally:
 
 
 class Collector:
-    def __init__(self, server: Server) -> None:
-        self.server = server
-        self._pages: list[tuple[float, object]] = []  # parsed once timing has ended
+    def __init__(self, servers: Sequence[Server]) -> None:
+        self.servers, self.server = servers, servers[0]
+        self._pages: list[tuple[float, list[object]]] = []  # parsed once timing has ended
         self._other_cpu_s = 0.0
 
     async def start(self) -> None:
@@ -60,7 +71,10 @@ class Collector:
 
     async def scrape(self, time_s: float) -> None:
         if self.server.engine.counters:
-            self._pages.append((time_s, await self.server.client.call("/metrics")))
+            self._pages.append((time_s, await self._fetch()))
+
+    async def _fetch(self) -> list[object]:
+        return [await server.client.call("/metrics") for server in self.servers]
 
     async def scrape_if_due(self, trial: Trial) -> None:
         if self._pages and trial.elapsed_s - self._pages[-1][0] >= SCRAPE_EVERY_S:
@@ -79,13 +93,13 @@ class Collector:
                 result.warnings.append(f"Other programs used {share:.0%} of the CPU, so its times may be too long.")
         if tally.overcounted:
             result.warnings.append(f"{tally.overcounted} requests report more cached tokens than their prompt has.")
-        if not self._pages or not (first := metrics.parse(self._pages[0][1])):
+        if not self._pages or not (first := _samples(self._pages[0][1])):
             return
         engine, ended_s = self.server.engine, trial.elapsed_s
         before = engine.read_counters(first)
         while True:
-            page = await self.server.client.call("/metrics")
-            after = engine.read_counters(metrics.parse(page))
+            page = await self._fetch()
+            after = engine.read_counters(_samples(page))
             result.counters = {name: _change(before[name], after[name]) for name in engine.counters}
             gaps = _gaps(tally, result.counters, after)
             if not any(gaps.values()) or trial.elapsed_s - ended_s > SETTLE_S:
@@ -99,12 +113,21 @@ class Collector:
             result.warnings.append(f"{cause} ({shown}).")
         self._pages.append((ended_s, page))
         for number, (time_s, page) in enumerate(self._pages):
-            samples = metrics.parse(page)
+            samples = _samples(page)
             raw = _series(samples) if number in (0, len(self._pages) - 1) else {}
             values = engine.read_counters(samples)
             trial.write(
                 Scrape(arm=result.arm, repeat=result.repeat, time_s=round(time_s, 3), values=values, series=raw)
             )
+
+
+def _samples(pages: list[object]) -> list[metrics.Sample]:
+    """Those of all replicas, or none unless each gave some."""
+    parsed = list(map(metrics.parse, pages))
+    if len(parsed) == 1:
+        return parsed[0]
+    labelled = [replace(s, labels={**s.labels, "replica": str(n)}) for n, each in enumerate(parsed) for s in each]
+    return labelled if all(parsed) else []
 
 
 def _other_cpu_s() -> float:

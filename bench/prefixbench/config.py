@@ -1,17 +1,34 @@
 """What a config may say."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from prefixbench.models import Quantization
 from prefixbench.settings import Settings
 from prefixbench.workloads import React, Workload
 
 EngineName = Literal["llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx", "openai"]
-Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
 _OUR_FLAGS = ("--host", "--port")
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token", "-hft")
+
+
+def _plain_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write the URL in full, like http://127.0.0.1:8000.")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("a URL is saved with the run, so it may hold no password or query; set PREFIXBENCH_API_KEY.")
+    return parts.geturl().rstrip("/").removesuffix("/chat/completions")
 
 
 class ServerConfig(Settings):
@@ -41,6 +58,12 @@ class ServerConfig(Settings):
     """By default, a free one."""
     url: str | None = None
     """Attach to this server instead of launching one."""
+    replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[tuple[str, ...], Field(min_length=1)] = 1
+    """How many copies of the server to launch, or the URLs of running ones."""
+    router: Literal["vllm-router", "sglang-router"] | None = None
+    """Launch this router before the replicas. With none, prefixbench dispatches by itself."""
+    routing: Literal["sticky", "round_robin", "cache_aware"] = "sticky"
+    """How a request finds its replica. `cache_aware` needs a router."""
     api_key_env: str = Field(default="PREFIXBENCH_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The environment variable that holds the key for `url`."""
     allow_flush: bool = False
@@ -55,17 +78,38 @@ class ServerConfig(Settings):
     def _any_case(cls, value: object) -> object:
         return value.lower().replace("llama.cpp", "llamacpp") if isinstance(value, str) else value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _several_urls(cls, data: Any) -> Any:
+        """`url` and `replicas` both take a list. Then `url` is the first, so that it still marks attached servers."""
+        for key in ("url", "replicas") if isinstance(data, dict) else ():
+            if isinstance(data.get(key), list | tuple) and data[key]:
+                urls = [_plain_url(str(url)) for url in data[key]]
+                if len(set(urls)) < len(urls):
+                    raise ValueError("a replica is listed twice: remove one.")
+                return {**data, "url": urls[0], "replicas": urls}
+        return data
+
     @field_validator("url")
     @classmethod
-    def _plain_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("write it in full, like http://127.0.0.1:8000.")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("it is saved with the run, so it may hold no password or query; set PREFIXBENCH_API_KEY.")
-        return parts.geturl().rstrip("/").removesuffix("/chat/completions")
+    def _one_url(cls, url: str | None) -> str | None:
+        return url and _plain_url(url)
+
+    @model_validator(mode="after")
+    def _routable(self) -> Self:
+        if self.routing == "cache_aware" and not self.router:
+            raise ValueError("cache_aware routing needs a router: set server.router to vllm-router.")
+        if self.url and (self.router or (isinstance(self.replicas, int) and self.replicas > 1)):
+            raise ValueError("replicas and routers are launched only without a url; for running servers, list URLs.")
+        if self.port and self.replicas != 1:
+            raise ValueError("replicas cannot share a port: remove server.port.")
+        return self
+
+    def members(self) -> list[Self]:
+        """The settings of each replica."""
+        if isinstance(self.replicas, int):
+            return [self] * self.replicas
+        return [self.model_copy(update={"url": url}) for url in self.replicas]
 
     @field_validator("args")
     @classmethod
@@ -80,18 +124,51 @@ class ServerConfig(Settings):
 
 
 class LoadConfig(Settings):
-    concurrency: PositiveInt = 1
-    """Conversations in progress at once."""
+    arrivals: Literal["fixed", "poisson", "recorded"] = "fixed"
+    """When a conversation starts: as another ends, at random, or at the time in its log."""
+    concurrency: PositiveInt | None = None
+    """Conversations in progress at once. By default 1 with `fixed` arrivals, and otherwise any number."""
+    rate_per_s: PositiveFloat | None = None
+    """Conversations that start each second, with `poisson` arrivals."""
     one_at_a_time: bool = False
     """The conversations in progress take turns, so the order of requests is the same in every run."""
     pin_slots: bool = False
     """Keep each conversation on one llama.cpp slot."""
-    pause_s: NonNegativeFloat | Literal["scripted"] = 0.0
-    """The pause before each turn after the first."""
+    pause_s: NonNegativeFloat | Literal["scripted"] | None = None
+    """The pause before each turn after the first. By default `scripted` with `recorded` arrivals, else 0."""
+    speedup: PositiveFloat = 1.0
+    """Divides recorded start times and scripted pauses."""
+    side_per_s: NonNegativeFloat = 0.0
+    """Unrelated requests each second, at random times, which compete for the cache."""
+    side_tokens: Annotated[int, Field(ge=1, le=2_000_000)] = 500
+    """The size of each."""
+    ttft_target_s: PositiveFloat = 1.0
+    """The report gives the share of turns that waited no longer."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.arrivals == "poisson") != (self.rate_per_s is not None):
+            raise ValueError("`arrivals: poisson` and `rate_per_s` go together: set both, or neither.")
+        if self.one_at_a_time and (self.arrivals != "fixed" or self.side_per_s):
+            raise ValueError("`one_at_a_time` allows neither timed arrivals nor side traffic: remove it.")
+        return self
+
+    @property
+    def competing(self) -> bool:
+        """Whether conversations share the cache with other traffic."""
+        return self.arrivals != "fixed" or (self.concurrency or 1) > 1 or self.side_per_s > 0
 
     @property
     def overlapping(self) -> bool:
-        return self.concurrency > 1 and not self.one_at_a_time
+        return self.competing and not self.one_at_a_time
+
+    def seats(self, conversations: int) -> int:
+        return min(conversations, self.concurrency or (1 if self.arrivals == "fixed" else conversations))
+
+    def pause(self, scripted_s: float) -> float:
+        if self.pause_s == "scripted" or (self.pause_s is None and self.arrivals == "recorded"):
+            return scripted_s / self.speedup
+        return self.pause_s or 0.0
 
 
 class Config(Settings):
@@ -106,7 +183,9 @@ class Config(Settings):
     """The output length of those requests when they are scripted."""
     ask_facts: bool = False
     """After timing, ask the model for each planted fact."""
-    repeats: PositiveInt = 1
+    ledger: bool = True
+    """After each arm, account for its uncached tokens."""
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     """How often each arm runs, from a cold start."""
     cases: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Named sets of dotted keys, each run as an experiment of its own in the same folder."""
@@ -119,5 +198,14 @@ class Config(Settings):
     @classmethod
     def _default_kind(cls, value: object) -> object:
         if isinstance(value, dict):
-            return {**value, "kind": str(value.get("kind", "react")).lower()}
+            return {**value, "kind": str(value.get("kind", "log" if "path" in value else "react")).lower()}
         return value
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema()
+    # Keys that the validators above fill in or rearrange.
+    schema["properties"]["workload"] = {"anyOf": schema["properties"]["workload"]["oneOf"]}
+    schema["$defs"]["ServerConfig"]["properties"]["url"]["anyOf"].append({"type": "array", "items": {"type": "string"}})
+    schema["$defs"]["ServerConfig"]["properties"]["args"]["items"] = {"type": ["string", "number"]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

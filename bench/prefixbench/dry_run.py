@@ -1,26 +1,38 @@
 """`run --dry-run`: the arms, requests and tokens of an experiment, with no server."""
 
-from prefixbench.chat import request_tokens
+from functools import partial
+
+from prefixbench.chat import Conversation, Request, request_tokens
 from prefixbench.engines.base import DEFAULT_CONTEXT
 from prefixbench.errors import UserError
 from prefixbench.experiment import Experiment
+from prefixbench.models.prompter import Prompter
 from prefixbench.plan import plan_arm
 from prefixbench.report.table import Table
 from prefixbench.runner import server_groups
 from prefixbench.server import checked_engine
+from prefixbench.workloads import Workload
 
 
-async def dry_run(experiment: Experiment) -> tuple[Table, UserError | None]:
+async def _counted(prompter: Prompter | None, request: Request) -> int | None:
+    return prompter.count(request) if prompter else None
+
+
+async def dry_run(experiment: Experiment, launching: bool = True) -> tuple[Table, UserError | None]:
     """The table, and the reason why the run would be refused, if there is one."""
     rows, refusal, estimated = [], None, False
     repeats = experiment.config.repeats
-    for config, arms in server_groups(experiment).values():
-        engine = checked_engine(config)
+    for config, arms in server_groups(experiment, launching).values():
+        engine = checked_engine(config, launching)
         context = (config.context or DEFAULT_CONTEXT["cuda"]) if config.url else engine.context
         count = engine.prompter.count if engine.prompter else request_tokens
         estimated |= not engine.prompter
+        scripts: dict[Workload, list[Conversation]] = {}
+        count_tokens = partial(_counted, engine.prompter)
         for arm in arms:
-            conversations = arm.workload.build()
+            if arm.workload not in scripts:
+                scripts[arm.workload] = await arm.workload.fitted(arm.workload.build(), context, count_tokens)
+            conversations = scripts[arm.workload]
             plan = await plan_arm(arm, conversations, context, count)
             longest = count(plan.longest[0])
             numbers = len(conversations), plan.requests * repeats, plan.prompt_tokens * repeats, longest

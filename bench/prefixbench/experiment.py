@@ -36,6 +36,7 @@ class Arm:
     point: Json  # its case, and the swept keys with their values here
     scripted_summary_tokens: int | None
     ask_facts: bool
+    ledger: bool = True
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ def _arms(case: str | None, raw: Json, fixed: Collection[str]) -> Iterator[Arm]:
                 point={"case": case, **point} if case else point,
                 scripted_summary_tokens=config.summary_tokens if config.summaries == "scripted" else None,
                 ask_facts=config.ask_facts,
+                ledger=config.ledger,
             )
 
 
@@ -116,6 +118,8 @@ def _with(raw: Json, changes: Mapping[str, Any]) -> Json:
         if section == "strategies" and rest:
             raw[section] = with_option(_validate(raw).strategies, rest, value)
             continue
+        if key == "workload.path" and "path" not in (raw.get("workload") or {}):
+            raw["workload"] = {}  # a log replaces a generated workload, with all its keys
         *parents, last = [section, rest] if section == "sweep" and rest else key.split(".")
         node = raw
         for parent in parents:

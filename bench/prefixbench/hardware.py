@@ -30,6 +30,12 @@ def gpus() -> list[str]:
     return _output("nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader").splitlines()
 
 
+def gpu_ids() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",") if visible and gpus() else [str(number) for number in range(len(gpus()))]
+
+
 def device() -> Device:
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return "metal"
@@ -59,3 +65,8 @@ def describe() -> Json:
         "device": device(),
         "gpus": gpus(),
     }
+
+
+def summary() -> str:
+    """Equal on like machines. It leaves out the number of GPUs, as a server uses only its own."""
+    return ", ".join([f"{cores()} cores of {describe()['cpu']}", *dict.fromkeys(gpus())])

@@ -4,8 +4,9 @@ import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from prefixbench.chat import Conversation, Reply, Request, message_tokens, request_tokens
+from prefixbench.chat import Conversation, Reply, Request, Route, message_tokens, request_tokens
 from prefixbench.experiment import Arm
+from prefixbench.records import Line, Record
 from prefixbench.replay import replay
 from prefixbench.session import Trial
 
@@ -17,13 +18,15 @@ class Plan:
     context: int
     count: Callable[[Request], int] = request_tokens
     may_truncate: bool = False
+    slots: int | None = None
     requests: int = 0
+    asks_model: bool = False  # for a summary or an estimate
     prompt_tokens: int = 0
     work_tokens: int = 0  # a rough guess at the prefill, for the time estimate
     _longest: list[tuple[int, int, Request]] = field(default_factory=list)
     _last: Request = field(default_factory=lambda: Request(()))
 
-    async def send(self, request: Request, seat: int | None = None) -> Reply:
+    async def send(self, request: Request, route: Route) -> Reply:
         tokens = self.count(request)
         self.requests += 1
         self.prompt_tokens += tokens
@@ -47,7 +50,14 @@ async def plan_arm(
     arm: Arm, conversations: Sequence[Conversation], context: int, count: Callable[[Request], int] = request_tokens
 ) -> Plan:
     plan = Plan(context, count)
-    load = arm.load.model_copy(update={"pause_s": 0})
+    # Nothing waits for its time, yet the output lengths stay those of the arm's own load.
+    load = arm.load.model_copy(
+        update={"arrivals": "fixed", "rate_per_s": None, "side_per_s": 0, "concurrency": 1 + arm.load.overlapping}
+    )
     hurried = replace(arm, load=load, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16)
-    await replay(Trial(hurried, 0, plan, lambda _: None), conversations)
+
+    def watch(line: Line) -> None:
+        plan.asks_model |= isinstance(line, Record) and line.kind in ("summary", "estimator")
+
+    await replay(Trial(hurried, 0, plan, watch, skips_idle_time=True), conversations)
     return plan

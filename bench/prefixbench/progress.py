@@ -9,7 +9,8 @@ from prefixbench.console import say, stderr
 
 
 class Bar:
-    def __init__(self, total_work: float, passes: int) -> None:
+    def __init__(self, total_work: float, passes: int, shown: bool = True) -> None:
+        self._drawn = shown and stderr.is_terminal
         self._total_work, self._passes = total_work, passes
         self._done_work, self._begun = 0.0, 0
         self._started_at = time.monotonic()
@@ -23,7 +24,7 @@ class Bar:
             console=stderr,
             auto_refresh=False,
             transient=True,
-            disable=not stderr.is_terminal,
+            disable=not self._drawn,
             redirect_stdout=False,
         )
         self._task = self._progress.add_task("", total=total_work, left="")
@@ -33,7 +34,7 @@ class Bar:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if stderr.is_terminal:
+        if self._drawn:
             self._progress.stop()
 
     def _left(self) -> str:
@@ -46,11 +47,11 @@ class Bar:
         self._begun += 1
         title = f"[{self._begun}/{self._passes}] {arm}"
         self._progress.update(self._task, description=title, refresh=True)
-        if not stderr.is_terminal:
+        if not self._drawn:
             say(f"{title}  {self._left()}".rstrip())
 
     def advance(self, work: float) -> None:
         self._done_work += work
-        if stderr.is_terminal and time.monotonic() - self._drawn_at > 0.5:
+        if self._drawn and time.monotonic() - self._drawn_at > 0.5:
             self._drawn_at = time.monotonic()
             self._progress.update(self._task, completed=self._done_work, left=self._left(), refresh=True)

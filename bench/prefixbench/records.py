@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from prefixbench.chat import Kind
+from prefixbench.chat import CacheUse, Kind
 
 
 class Line(Struct, kw_only=True):
@@ -28,9 +28,12 @@ class Record(Line, kw_only=True):
     total_s: float | None = None
     slot: int | None = None
     replica: int | None = None
+    number: int = 0  # its place among the requests of this repeat, in the order of sending
+    background: bool = False  # it was sent during a pause
+    abandoned: bool = False  # it was closed early, as the pause was over
     sent_s: float = 0.0  # since the arm began
     late_s: float = 0.0  # how long after its due time the turn began
-    held_s: float = 0.0  # how long this side request held a turn up
+    held_s: float | None = 0.0  # how long this side request held a turn up
     first_chunk_s: float | None = None
     queue_s: float | None = None
     prefill_s: float | None = None
@@ -42,10 +45,13 @@ class Pass(Line, kw_only=True):
 
     status: Literal["ok", "failed", "skipped"] = "ok"
     error: str | None = None
+    hardware: str | None = None  # of the machine that ran it
     cold: str | None = None  # the reset that was proven, or "unverified"
     duration_s: float | None = None
     counters: dict[str, float | None] = {}  # the change in the server's own counters
     counters_agree: bool | None = None
+    client_lag_s: float | None = None  # the 99th percentile of how late the client's timers fired
+    client_bound: bool = False
     warnings: list[str] = []
 
     def fail(self, error: str) -> None:
@@ -79,3 +85,74 @@ class Scrape(Line, kw_only=True):
     time_s: float
     values: dict[str, float | None]  # under the common names
     series: dict[str, Any] = {}  # under the server's own, at the arm's start and end
+
+
+class Entry(Line, kw_only=True):
+    """Where one request's tokens went, in ledger.jsonl. The fields of PARTS add up to `prompt_tokens`."""
+
+    number: int
+    conversation: str
+    turn: int
+    kind: Kind
+    prompt_tokens: int
+    reusable_tokens: int
+    cached_tokens: int | None  # where it is unknown, `reusable_tokens` takes its place in the sum
+    new_tokens: int = 0
+    resent_client_tokens: int = 0
+    resent_template_tokens: int = 0
+    rounding_tokens: int = 0
+    lost_tokens: int = 0
+    unexplained_tokens: int = 0
+    reply_tokens: int = 0  # the part of `new_tokens` that a live server would hold, as it had written them
+    cause: str
+    where: str | None = None
+    server_cause: str | None = None
+    evidence: Literal["observed", "inferred"] | None = None
+    server_where: str | None = None
+    ttft_s: float | None = None
+    approximate: bool = False
+
+
+PARTS = {
+    "cached_tokens": "cached",
+    "new_tokens": "new",
+    "resent_client_tokens": "resent: client",
+    "resent_template_tokens": "resent: template",
+    "rounding_tokens": "rounding",
+    "lost_tokens": "lost in server",
+    "unexplained_tokens": "unexplained",
+}
+
+
+class Prompt(Line, kw_only=True, omit_defaults=True):
+    """One request, in text/prompts.jsonl, as a change to the previous one of its conversation."""
+
+    number: int
+    conversation: str
+    messages: list[dict[str, Any] | tuple[int, int]]  # a message, or a range of the previous request's
+    tools: list[dict[str, Any]] | None = None  # None: as before
+    options: dict[str, Any] = {}
+    cache: CacheUse = "use"
+
+
+class Excerpt(Line, kw_only=True):
+    """The text at which a request left its predecessor, in text/excerpts.jsonl."""
+
+    number: int
+    before: str
+    after: str
+
+
+class Failure(Line, kw_only=True):
+    """A server's own words on a request with the user's text, in text/failures.jsonl."""
+
+    number: int
+    error: str
+
+
+class Trajectory(Line, kw_only=True):
+    """The whole history of a live agent, in text/trajectories.jsonl."""
+
+    id: str
+    tools: list[dict[str, Any]]
+    trajectory: list[dict[str, Any]]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 
 from prefixbench.chat import (
     MESSAGE_FRAME_TOKENS,
@@ -15,11 +16,14 @@ from prefixbench.chat import (
     tool_call,
     tool_result,
 )
+from prefixbench.records import Trajectory
 from prefixbench.retention import Ending, prompt_text
 from prefixbench.session import Session, Trial
 from prefixbench.strategies.archive import RECOVERY
+from prefixbench.traffic import arrivals, side_traffic
 
 MOST_LOOKUPS = 3  # a re-read can itself come back shortened
+Floor = AbstractAsyncContextManager[None]
 
 
 async def _nothing() -> None:
@@ -30,57 +34,96 @@ async def replay(
     trial: Trial, conversations: Sequence[Conversation], after_turn: Callable[[], Awaitable[None]] = _nothing
 ) -> list[Ending]:
     """Unless requests overlap, nothing else is sent while `after_turn` runs."""
-    load = trial.arm.load
-    waiting = iter(conversations)
+    seats = trial.arm.load.seats(len(conversations))
+    free_seats: asyncio.LifoQueue[int] = asyncio.LifoQueue()
+    for seat in reversed(range(seats)):
+        free_seats.put_nowait(seat)
+    floor: Floor = asyncio.Lock() if trial.arm.load.one_at_a_time else nullcontext()
     endings: list[Ending] = []
-    floor: AbstractAsyncContextManager[None] = asyncio.Lock() if load.one_at_a_time else nullcontext()
 
-    async def occupy(seat: int) -> None:
-        for conversation in waiting:
-            session = Session(trial, conversation.id, seat)
-            history: list[Message] = []
-            for session.turn, turn in enumerate(conversation.turns):
-                pause_s = turn.pause_s if load.pause_s == "scripted" else load.pause_s
-                late_s = await session.pause(pause_s if session.turn else 0)
-                async with floor:
-                    request = await _play_turn(session, conversation, turn, history, late_s)
-                    await after_turn()
-                    if load.one_at_a_time:
-                        await asyncio.sleep(0)  # the others queue up, even if the backend never waits
-            if conversation.facts:
-                endings.append(Ending(session, conversation, request))
+    async def occupy(seat: int, conversation: Conversation, due_s: float | None) -> None:
+        session = Session(trial, conversation.id, seat, seats)
+        late_s = 0.0 if due_s is None else max(0.0, trial.elapsed_s - due_s)
+        last_request = await _converse(session, conversation, late_s, floor, after_turn)
+        if conversation.facts:
+            endings.append(Ending(session, conversation, last_request))
+        free_seats.put_nowait(seat)
 
-    seats = [asyncio.create_task(occupy(seat)) for seat in range(min(load.concurrency, len(conversations)))]
     try:
-        await asyncio.gather(*seats)
-    finally:
-        for task in seats:
-            task.cancel()
-        await asyncio.gather(*seats, return_exceptions=True)
+        async with asyncio.TaskGroup() as group:
+            side = group.create_task(side_traffic(trial, group))
+            for conversation, due_s in arrivals(trial, conversations):
+                if due_s is not None:
+                    await asyncio.sleep(due_s - trial.elapsed_s)
+                group.create_task(occupy(await free_seats.get(), conversation, due_s))
+            for _ in range(seats):
+                await free_seats.get()
+            side.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
     return endings
+
+
+async def _converse(
+    session: Session, conversation: Conversation, late_s: float, floor: Floor, after_turn: Callable[[], Awaitable[None]]
+) -> Request:
+    """Gives the last request."""
+    trial, load = session.trial, session.trial.arm.load
+    history: list[Message] = []
+    script = iter(conversation.turns)
+    turn = next(script, None)
+    while turn:
+        if session.turn:
+            late_s = await session.pause(load.pause(turn.pause_s))
+        async with floor:
+            request = await _play_turn(session, conversation, turn, history, late_s)
+            await after_turn()
+            if load.one_at_a_time:
+                await asyncio.sleep(0)  # the others queue up, even if the backend never waits
+        live = conversation.live
+        turn = await live.respond(history, session.host.archive) if live else next(script, None)
+        session.turn += bool(turn)
+    if conversation.live:
+        messages = [*conversation.system, *history]
+        trial.write(Trajectory(**trial.place, id=trial.arm.name, tools=list(conversation.tools), trajectory=messages))
+    return request
 
 
 async def _play_turn(
     session: Session, conversation: Conversation, turn: Turn, history: list[Message], late_s: float
 ) -> Request:
-    def length(reply: Message) -> int:
-        return max(1, message_tokens(reply) - MESSAGE_FRAME_TOKENS) if session.trial.arm.load.overlapping else 1
+    def sized(request: Request, reply: Message | None, recorded_tokens: int | None = None) -> Request:
+        if not session.trial.arm.load.overlapping:
+            return request.generating(1)
+        tokens = recorded_tokens or (message_tokens(reply) - MESSAGE_FRAME_TOKENS if reply else 1)
+        return request.generating(max(1, min(tokens, session.host.reply_tokens)))
 
     async def prepare() -> Request:
-        return await session.prepare(Request([*(turn.system or conversation.system), *history], conversation.tools))
+        if turn.recorded and session.strategy.takes_recorded:
+            return await session.prepare(turn.recorded.request)
+        whole = Request([*(conversation.system if turn.system is None else turn.system), *history], conversation.tools)
+        if turn.recorded:
+            whole = replace(whole, tools=turn.recorded.request.tools, options=turn.recorded.request.options)
+        return await session.prepare(whole)
 
     history += turn.inputs
     request = await prepare()
+    if conversation.live:
+        free = replace(request, max_tokens=session.host.reply_tokens, fixed_length=False)
+        reply = await session.send(free, None)
+        history += [] if reply.error else [reply.message]
+        return request
     for attempt in range(MOST_LOOKUPS):
         if not turn.need or turn.need.detail in prompt_text(request):
             break
         # The model would spend a request on fetching what it lacks.
         call, result = _lookup(turn.need, request, session, f"r{session.turn:07}{attempt}")
-        await session.send(request.generating(length(call)), call, "recovery")
+        await session.send(sized(request, call), call, "recovery")
         history += [call, result]
         request = await prepare()
-    await session.send(request.generating(length(turn.reply)), turn.reply, late_s=late_s)
-    history.append(turn.reply)
+    request = sized(request, turn.reply, turn.recorded.reply.output_tokens if turn.recorded else None)
+    await session.send(request, turn.reply or {"role": "assistant", "content": ""}, late_s=late_s)
+    history += [turn.reply] if turn.reply else []
     return request
 
 

@@ -1,44 +1,68 @@
 """Runs an experiment: each server once, and on it each arm from a cold start."""
 
-import asyncio
 import hashlib
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-import uvloop
 
 from prefixbench.chat import Conversation, Json
 from prefixbench.config import ServerConfig
 from prefixbench.console import say
-from prefixbench.engines.guard import without_paths
 from prefixbench.errors import RunError, UserError
 from prefixbench.experiment import Arm, Experiment, load_experiment
-from prefixbench.plan import Plan, plan_arm
-from prefixbench.progress import Bar
-from prefixbench.records import Pass
+from prefixbench.group import Group
+from prefixbench.guard import without_paths
+from prefixbench.loop import VirtualLoop, run_loop
+from prefixbench.records import Line, Pass
 from prefixbench.server import checked_engine
 from prefixbench.store import Store, portable
-from prefixbench.testbed import Testbed, live_testbed
+from prefixbench.testbed import live_testbed
+from prefixbench.traffic import require_times
 from prefixbench.workloads import Workload
 
-T = TypeVar("T")
 # A run may be resumed with other values of these.
 NOT_IDENTITY = {"timeout_s", "port", "api_key_env"}
+OPEN_LOAD_SLOTS = 4  # llama.cpp's own default
+Source = str | Path | Json
 
 
-def run(config: str | Path | Json, out: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Path:
+@dataclass(frozen=True)
+class Mode:
+    """Where an experiment runs."""
+
+    simulated: bool = False
+    fit: Path | None = None  # the measured run that a simulation takes its times from
+    ray: str | None = None  # a cluster's address
+    watch: Callable[[Line], None] | None = None  # sees each line as it is stored, and replaces the progress bar
+
+
+def run(
+    config: Source, out: str | Path | None = None, overrides: Mapping[str, Any] | None = None, ray: str | None = None
+) -> Path:
     """Runs a config file, a shipped config's name or a dict, and gives the run folder, with its report."""
+    return _with_report(load_experiment(config, overrides), out, Mode(ray=ray))
+
+
+def simulate(
+    config: Source,
+    out: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    fit: str | Path | None = None,
+) -> Path:
+    """Like `run`, with a cache model in place of the server. `fit` is a measured run to take times from."""
+    return _with_report(load_experiment(config, overrides), out, Mode(simulated=True, fit=Path(fit) if fit else None))
+
+
+def _with_report(experiment: Experiment, out: str | Path | None, mode: Mode) -> Path:
     from prefixbench.report.html import write_report
 
-    experiment = load_experiment(config, overrides)
     folder = Path(out) if out else new_folder(experiment.name)
-    measure(experiment, folder)
+    measure(experiment, folder, mode)
     write_report(folder)
     return folder
 
@@ -51,69 +75,106 @@ def new_folder(name: str) -> Path:
     return folder
 
 
-def run_loop(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor() as pool:  # a notebook's own loop is in the way
-            return pool.submit(uvloop.run, work).result()
-    return uvloop.run(work)
-
-
-def server_groups(experiment: Experiment) -> dict[str, tuple[ServerConfig, list[Arm]]]:
+def server_groups(experiment: Experiment, launching: bool = True) -> dict[str, tuple[ServerConfig, list[Arm]]]:
     """The arms that share a server. Refuses any server setting that cannot work."""
     groups: dict[str, list[Arm]] = {}
     for arm in experiment.arms:
-        groups.setdefault(arm.server.model_dump_json(), []).append(arm)
-    slots = max(max(arm.load.concurrency, 1 + arm.strategy.build().needs_second_slot) for arm in experiment.arms)
+        groups.setdefault(arm.server.model_dump_json(exclude={"router", "routing"}), []).append(arm)
+    slots = max(map(_slots_needed, experiment.arms))
     named = {}
     for number, arms in enumerate(groups.values(), 1):
         config = arms[0].server
-        if checked_engine(config).has_slots and not (config.url or config.slots or config.cache_tokens):
+        if checked_engine(config, launching).has_slots and not (config.url or config.slots or config.cache_tokens):
             config = config.model_copy(update={"slots": slots})
         named[f"server-{number}"] = config, arms
     return named
 
 
-def measure(experiment: Experiment, folder: Path) -> None:
-    groups = server_groups(experiment)
-    scripts = cache(lambda workload: workload.build())
-    digests = [_digest(scripts(workload)) for workload in dict.fromkeys(arm.workload for arm in experiment.arms)]
-    settings = [_identity(arm) for arm in experiment.arms]
-    identity = digests, settings, experiment.config.repeats
-    with Store(folder, identity, run_meta(experiment)) as store:
+def _slots_needed(arm: Arm) -> int:
+    at_once = arm.load.concurrency or (1 if arm.load.arrivals == "fixed" else OPEN_LOAD_SLOTS)
+    return max(at_once, 1 + arm.strategy.build().needs_second_slot)
+
+
+def measure(experiment: Experiment, folder: Path, mode: Mode | None = None) -> None:
+    mode = mode or Mode()
+    servers = server_groups(experiment, launching=not (mode.simulated or mode.ray))
+    notes: list[str] = []
+    scripts = {each: each.build(notes.append) for each in dict.fromkeys(arm.workload for arm in experiment.arms)}
+    for note in dict.fromkeys(notes):
+        say(note)
+    for arm in experiment.arms:
+        if arm.load.arrivals == "recorded":
+            require_times(scripts[arm.workload])
+    run_group = _local_runner(mode)
+    digests = {workload: _digest(conversations) for workload, conversations in scripts.items()}
+    meta = run_meta(experiment, servers, digests, mode) | {"notes": portable(list(dict.fromkeys(notes)))}
+    settings = list(map(_identity, experiment.arms))
+    identity = list(digests.values()), settings, experiment.config.repeats, mode.simulated, mode.fit
+    with Store(folder, identity, meta, mode.watch) as store:
         if store.finished:
             say(f"Resuming {folder}: {len(store.finished)} finished arms are kept")
-        for name, (config, group) in groups.items():
-            if passes := _passes(group, experiment.config.repeats, store):
-                try:
-                    run_loop(_on_server(name, live_testbed(config, folder / f"{name}.log"), passes, scripts, store))
-                except (RunError, UserError) as error:
-                    if len(groups) == 1:
-                        raise
-                    say(f"{name} failed: {error}")
-                    for arm, repeat in _passes(group, experiment.config.repeats, store):
-                        store.add(Pass(arm=arm.name, repeat=repeat, status="failed", error=without_paths(str(error))))
+        groups = [
+            Group(name, config, passes, {arm.workload: scripts[arm.workload] for arm in arms})
+            for name, (config, arms) in servers.items()
+            if (passes := _passes(arms, experiment.config.repeats, store))
+        ]
+
+        def fail(group: Group, error: Exception) -> None:
+            if len(servers) == 1:
+                raise error
+            say(f"{group.name} failed: {error}")
+            for arm, repeat in group.passes:
+                if (arm.name, repeat) not in store.finished:
+                    store.add(Pass(arm=arm.name, repeat=repeat, status="failed", error=without_paths(str(error))))
+
+        if mode.ray:
+            from prefixbench.cluster import run_on_ray
+
+            run_on_ray(mode.ray, groups, store, fail)
+            return
+        for group in groups:
+            try:
+                run_group(group, store)
+            except (RunError, UserError) as error:
+                fail(group, error)
 
 
-def run_meta(experiment: Experiment) -> Json:
-    servers = {arm.name: name for name, (_, arms) in server_groups(experiment).items() for arm in arms}
+def _local_runner(mode: Mode) -> Callable[[Group, Store], None]:
+    if not mode.simulated:
+        return lambda group, store: run_loop(group.run(live_testbed, store.folder, store, not mode.watch))
+    from prefixbench.simulator.testbed import simulated_testbed
+
+    timing = None
+    if mode.fit:
+        from prefixbench.simulator.timing import fit
+
+        timing = fit(mode.fit)
+    return lambda group, store: run_loop(
+        group.run(partial(simulated_testbed, timing), store.folder, store), VirtualLoop
+    )
+
+
+def run_meta(
+    experiment: Experiment, servers: dict[str, tuple[ServerConfig, list[Arm]]], digests: dict[Workload, str], mode: Mode
+) -> Json:
+    server_of = {arm.name: name for name, (_, arms) in servers.items() for arm in arms}
     arms = {
         arm.name: {
             "strategy": arm.strategy.name,
             "label": arm.strategy.label,
             "options": portable({key: value for _, options in arm.strategy.parts for key, value in options.items()}),
-            "server": servers[arm.name],
+            "server": server_of[arm.name],
             "point": portable(arm.point),
             "workload": portable(arm.workload.model_dump()),
-            "load": arm.load.model_dump(),
+            "script": digests[arm.workload],
+            "private": arm.workload.private,
+            "load": arm.load.model_dump() | {"competing": arm.load.competing, "overlapping": arm.load.overlapping},
         }
         for arm in experiment.arms
     }
     config = portable(experiment.config.model_dump(mode="json"))
-    return {"name": experiment.name, "source": "measured", "config": config, "arms": arms}
+    source = "simulated" if mode.simulated else "measured"
+    return {"name": experiment.name, "source": source, "config": config, "arms": arms}
 
 
 def _identity(arm: Arm) -> object:
@@ -125,41 +186,12 @@ def _identity(arm: Arm) -> object:
 def _digest(conversations: list[Conversation]) -> str:
     digest = hashlib.sha256()
     for conversation in conversations:
-        digest.update(msgspec.json.encode(conversation))
-    return digest.hexdigest()
+        for part in (replace(conversation, turns=()), *conversation.turns):
+            digest.update(msgspec.json.encode(part))
+    return digest.hexdigest()[:20]
 
 
 def _passes(arms: list[Arm], repeats: int, store: Store) -> list[tuple[Arm, int]]:
     """What is left to run. Each repeat starts one arm further on, so that drift favours none."""
     order = [(arms[(i + repeat) % len(arms)], repeat) for repeat in range(repeats) for i in range(len(arms))]
     return [(arm, repeat) for arm, repeat in order if (arm.name, repeat) not in store.finished]
-
-
-async def _on_server(
-    name: str,
-    opening: AbstractAsyncContextManager[Testbed],
-    passes: list[tuple[Arm, int]],
-    scripts: Callable[[Workload], list[Conversation]],
-    store: Store,
-) -> None:
-    async with opening as testbed:
-        plans: dict[str, Plan] = {}
-        for arm, _ in passes:
-            if arm.load.pin_slots and not testbed.slots:
-                raise UserError("load.pin_slots needs llama.cpp's slots, which this server lacks: remove it.")
-            if arm.name not in plans:
-                plans[arm.name] = await plan_arm(arm, scripts(arm.workload), testbed.context)
-                await testbed.require_possible(arm, plans[arm.name])
-        store.describe_server(name, testbed.describe())
-        with Bar(sum(plans[arm.name].work_tokens for arm, _ in passes), len(passes)) as bar:
-            for arm, repeat in passes:
-                bar.begin(arm.name)
-                result, conversations = Pass(arm=arm.name, repeat=repeat), scripts(arm.workload)
-                step = plans[arm.name].work_tokens / sum(len(conversation.turns) for conversation in conversations)
-                if arm.strategy.build().needs_second_slot and (testbed.slots or 0) < 2:
-                    result.status, result.warnings = "skipped", ["Skipped, as it needs two llama.cpp slots."]
-                else:
-                    await testbed.run_pass(arm, conversations, result, store.add, partial(bar.advance, step))
-                store.add(result)
-                if result.error:
-                    say(f"{arm.name} failed: {result.error}")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from prefixbench.chat import Json, Reply, Request, split_system, with_text
+from prefixbench.chat import Json, Reply, Request, Route, split_system, with_text
 from prefixbench.client import Client
 from prefixbench.config import ServerConfig
 from prefixbench.console import say
@@ -17,6 +17,7 @@ from prefixbench.engines.base import DEFAULT_CONTEXT, Resolved
 from prefixbench.engines.process import HOST, Command, Process, free_port
 from prefixbench.errors import RunError, UserError, unknown
 from prefixbench.models import WEIGHTLESS
+from prefixbench.prefix import Tokens, as_tokens
 
 LAUNCH_SETTINGS = [
     "slots",
@@ -31,10 +32,12 @@ LAUNCH_SETTINGS = [
 ]
 
 
-def checked_engine(config: ServerConfig) -> Engine:
+def checked_engine(config: ServerConfig, launching: bool = True) -> Engine:
     engine = ENGINES[config.engine](config)
     if not config.url:
         engine.check()
+        if launching:
+            engine.check_launch()
     for key in LAUNCH_SETTINGS if config.url else ():
         if getattr(config, key) != ServerConfig.model_fields[key].default:
             raise UserError(f"server.{key} applies only to a server that prefixbench launches: remove it, or the url.")
@@ -44,9 +47,10 @@ def checked_engine(config: ServerConfig) -> Engine:
 class Server:
     client: Client
 
-    def __init__(self, config: ServerConfig, log: Path) -> None:
+    def __init__(self, config: ServerConfig, log: Path, replica: int = 0) -> None:
         self.config = config
         self.engine = checked_engine(config)
+        self.engine.replica = replica
         self.resolved = Resolved()
         self.process: Process | None = None
         self.command: Command | None = None
@@ -85,6 +89,11 @@ class Server:
         return self.known_context or DEFAULT_CONTEXT["cuda"]
 
     @property
+    def slots(self) -> int | None:
+        """None where requests cannot be sent to a slot."""
+        return self.resolved.slots if self.engine.has_slots else None
+
+    @property
     def may_truncate(self) -> bool:
         return self.engine.may_truncate
 
@@ -106,7 +115,7 @@ class Server:
             self.process.stop()
         else:
             say(f"Starting {self.engine.name} with {self.engine.model.name}")
-        self.command = replace(command, argv=[*command.argv, *self.config.args])
+        self.command = Command([*command.argv, *self.config.args], command.env | self.engine.own_gpus())
         self.process = Process(self.command, self._log, scratch)
         await self.process.wait_until(lambda: self.engine.ready(self.client), self.config.timeout_s)
 
@@ -145,21 +154,34 @@ class Server:
             body |= self.engine.slot_fields(seat % self.resolved.slots)
         return body | self.config.extra_body
 
-    async def send(self, request: Request, seat: int | None = None) -> Reply:
-        body = {key: value for key, value in self.body(request, seat).items() if value is not None}
-        reply = await self.engine.chat(self.client, body)
+    async def send(self, request: Request, route: Route | None = None, via: Client | None = None) -> Reply:
+        """`via` is a router's client, which may choose another replica."""
+        route = route or Route()
+        body = {key: value for key, value in self.body(request, route.seat).items() if value is not None}
+        client = via or (self.client.bound({}, route.abandon) if route.abandon else self.client)
+        reply = await self.engine.chat(client, body)
         if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
             reply.cached_tokens = 0
         made, wanted = reply.output_tokens, body.get("max_tokens")
-        if not reply.error and body.get("ignore_eos") and made is not None and wanted and made < wanted:
+        if (
+            not (reply.error or reply.abandoned)
+            and body.get("ignore_eos")
+            and made is not None
+            and wanted
+            and made < wanted
+        ):
             reply.error = f"the server made {made} of {wanted} output tokens: its context or cache is too small"
         return reply
 
+    async def tokens(self, request: Request) -> Tokens | None:
+        """The prompt's tokens, without running it: the server's own where it offers them."""
+        if ids := await self.engine.token_ids(self.client, self.body(replace(request, cache="use"))):
+            return as_tokens(ids)
+        return self.engine.prompter.tokens([request])[0] if self.engine.prompter else None
+
     async def count_tokens(self, request: Request) -> int | None:
-        """The prompt's length, without running it."""
-        if ids := await self.engine.token_ids(self.client, self.body(request)):
-            return len(ids)
-        return self.engine.prompter.count(request) if self.engine.prompter else None
+        tokens = await self.tokens(request)
+        return None if tokens is None else len(tokens)
 
 
 def new_nonce() -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -14,17 +14,35 @@ from filelock import FileLock, Timeout
 
 from prefixbench import hardware
 from prefixbench.chat import Json
-from prefixbench.engines.guard import without_paths
 from prefixbench.errors import UserError
 from prefixbench.files import replace_file
-from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape
+from prefixbench.guard import without_paths
+from prefixbench.records import (
+    Entry,
+    Event,
+    Excerpt,
+    FactScore,
+    Failure,
+    Line,
+    Pass,
+    Prompt,
+    Record,
+    Scrape,
+    Trajectory,
+)
 
 FORMAT_VERSION = 1
+TEXT = "text"  # the one folder that holds prompts, which only its owner can read
 FILES: dict[type[Line], str] = {
     Record: "requests.jsonl",
     Event: "events.jsonl",
     FactScore: "facts.jsonl",
     Scrape: "metrics.jsonl",
+    Entry: "ledger.jsonl",
+    Prompt: f"{TEXT}/prompts.jsonl",
+    Excerpt: f"{TEXT}/excerpts.jsonl",
+    Failure: f"{TEXT}/failures.jsonl",
+    Trajectory: f"{TEXT}/trajectories.jsonl",
     Pass: "arms.jsonl",
 }
 SUPERSEDED = "superseded"
@@ -79,8 +97,8 @@ def portable(value: Any) -> Any:
 class Store:
     """Opens a folder for the experiment that `identity` describes, and for no other."""
 
-    def __init__(self, folder: Path, identity: object, meta: Json) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, identity: object, meta: Json, watch: Callable[[Line], None] | None = None) -> None:
+        self.folder, self._watch = folder, watch
         fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
         self.meta: Json = {
             "format": FORMAT_VERSION,
@@ -110,16 +128,20 @@ class Store:
             if (folder / "run.json").exists():
                 self._resume(read_meta(folder))
             self.save_meta()
-            self._files = {kind: (folder / name).open("ab", buffering=0) for kind, name in FILES.items()}
+            (folder / TEXT).mkdir(0o700, exist_ok=True)
+            (folder / FILES[Record]).touch()
         except BaseException:
             self._lock.release()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        for file in self._files.values():
-            file.close()
+        self._close_files()
         self._lock.release()
+
+    def _close_files(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
 
     def _resume(self, earlier: Json) -> None:
         if next(_lines(self.folder, Record), None):
@@ -128,19 +150,31 @@ class Store:
                     raise UserError(f"{self.folder} holds a run with a different {what}: choose another --out.")
             self.meta = earlier
         self.finished = {(p.arm, p.repeat) for p in read_lines(self.folder, Pass) if p.status != "failed"}
-        # What did not finish cleanly runs again from a cold start. Its lines are set aside, not deleted.
+        self.set_aside(lambda arm, repeat: (arm, repeat) not in self.finished)
+
+    def set_aside(self, runs_again: Callable[[str, int], bool]) -> None:
+        """Moves the lines of what will run again from a cold start to `superseded`. Nothing is deleted."""
+        self._close_files()
         for kind, name in FILES.items():
-            kept, dropped = bytearray(), bytearray()
+            path, kept, dropped = self.folder / name, bytearray(), bytearray()
             for line, text in _lines(self.folder, kind):
-                (kept if (line.arm, line.repeat) in self.finished else dropped).extend(text.rstrip() + b"\n")
+                (dropped if runs_again(line.arm, line.repeat) else kept).extend(text.rstrip() + b"\n")
             if dropped:
-                (self.folder / SUPERSEDED).mkdir(exist_ok=True)
-                with (self.folder / SUPERSEDED / name).open("ab") as file:
+                (path.parent / SUPERSEDED).mkdir(exist_ok=True)
+                with (path.parent / SUPERSEDED / path.name).open("ab") as file:
                     file.write(dropped)
-            replace_file(self.folder / name, bytes(kept))
+            if path.exists():
+                replace_file(path, bytes(kept))
 
     def add(self, line: Line) -> None:
-        self._files[type(line)].write(msgspec.json.encode(line) + b"\n")
+        kind = type(line)
+        if kind not in self._files:
+            self._files[kind] = (self.folder / FILES[kind]).open("ab", buffering=0)
+        self._files[kind].write(msgspec.json.encode(line) + b"\n")
+        if isinstance(line, Pass):
+            self.finished.add((line.arm, line.repeat))
+        if self._watch:
+            self._watch(line)
 
     def describe_server(self, name: str, description: Json) -> None:
         description = portable(description)

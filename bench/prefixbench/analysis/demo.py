@@ -88,6 +88,8 @@ def _row(name: str, mode: str, metrics: Metrics, success: object, cache_price_ra
     return {
         "arm": name,
         "strategy": mode,
+        "label": name,
+        "group": "",
         "source": "demo",
         "status": "failed" if failed else "ok",
         "failed": int(failed),

@@ -20,3 +20,7 @@ def mean(values: "pd.Series[Any]") -> Any:
 
 def percent(part: float | None, whole: float | None) -> float | None:
     return None if part is None or not whole else 100 * part / whole
+
+
+def quantile(values: "pd.Series[Any]", share: float) -> Any:
+    return None if values.empty or values.isna().any() else number(values.quantile(share))

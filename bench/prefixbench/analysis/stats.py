@@ -1,6 +1,7 @@
 """Paired comparisons."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import pandas as pd
 
@@ -22,6 +23,14 @@ class Difference:
         return less if self.high < 0 else more if self.low > 0 else UNCLEAR
 
 
+@cache
+def t_quantile(degrees: int) -> float:
+    """For a two-sided 95% interval."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, 0.975))
+
+
 def paired(values: "pd.Series[float]", baseline: "pd.Series[float]") -> Difference | None:
     """A t-interval for the mean difference. None unless both have the same units, all known."""
     gaps = values - baseline
@@ -30,7 +39,5 @@ def paired(values: "pd.Series[float]", baseline: "pd.Series[float]") -> Differen
     mean, units = float(gaps.mean()), len(gaps)
     if units < LEAST_UNITS:
         return Difference(mean, None, None, units)
-    from scipy.special import stdtrit
-
-    margin = float(stdtrit(units - 1, 0.975) * gaps.std() / units**0.5)
+    margin = float(t_quantile(units - 1) * gaps.std() / units**0.5)
     return Difference(mean, mean - margin, mean + margin, units)

@@ -28,7 +28,7 @@ class Prices:
 def compactions(requests: pd.DataFrame, events: pd.DataFrame) -> Json:
     """Times are means for one compaction, over all the requests that it took."""
     attempts = events[events.kind == "compaction"]
-    summaries = requests[requests.kind == "summary"]
+    summaries, background = requests[(requests.kind == "summary") & ~requests.abandoned], requests[requests.background]
     each = summaries.groupby(TURN)[["ttft_s", "total_s"]].sum(skipna=False)
     after = requests[requests.kind == "turn"].merge(attempts[TURN].drop_duplicates())
     return {
@@ -39,6 +39,10 @@ def compactions(requests: pd.DataFrame, events: pd.DataFrame) -> Json:
         "summary_prefill_s": mean(each.ttft_s),
         "summary_decode_s": mean(each.total_s - each.ttft_s),
         "turn_after_ttft_s": mean(after.ttft_s),
+        "background_requests": int(requests.background.sum()),
+        "background_tokens": total(background.uncached_tokens) if len(background) else 0,
+        "background_s": total(background.total_s) if len(background) else 0.0,
+        "abandoned_requests": int(requests.abandoned.sum()),
         "estimator_requests": int((requests.kind == "estimator").sum()),
         "eviction_paths": counted(events.path[events.kind == "eviction"]),
         "recoveries": int((events.path == "recovery").sum()),

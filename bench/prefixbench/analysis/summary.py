@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from prefixbench.analysis import strategy_costs
-from prefixbench.analysis.numbers import mean, number, percent, total
-from prefixbench.analysis.stats import paired
+from prefixbench.analysis.comparison import Side, baseline_of, compare
+from prefixbench.analysis.numbers import mean, number, percent, quantile, total
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.chat import Json
+from prefixbench.misses.findings import counted, totals
+from prefixbench.records import PARTS, Entry
 
 if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run
@@ -19,15 +21,19 @@ _SUMMED = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens",
 
 
 def timed(requests: pd.DataFrame) -> pd.DataFrame:
-    """The requests that succeeded, without fact questions."""
-    return requests[(requests.kind != "probe") & (requests.status == "ok")]
+    """The requests that succeeded, without fact questions and side traffic."""
+    return requests[~requests.kind.isin(["probe", "side"]) & (requests.status == "ok")]
+
+
+def stalls(requests: pd.DataFrame) -> "pd.Series[Any]":
+    """Each turn's whole wait."""
+    return requests.groupby([*CONVERSATION, "turn"], sort=False).wait_s.sum(skipna=False)
 
 
 def by_conversation(requests: pd.DataFrame) -> pd.DataFrame:
     requests = timed(requests)
     frame = requests.groupby(CONVERSATION, sort=False)[_SUMMED].sum(skipna=False)
-    stalls = requests.groupby([*CONVERSATION, "turn"], sort=False).wait_s.sum(skipna=False)
-    frame["worst_stall_s"] = stalls.groupby(CONVERSATION).max(skipna=False)
+    frame["worst_stall_s"] = stalls(requests).groupby(CONVERSATION).max(skipna=False)
     turns = requests[requests.kind == "turn"]
     keys = [turns[key] for key in CONVERSATION]
     frame["turns"] = turns.groupby(CONVERSATION).size()
@@ -74,12 +80,16 @@ def by_arm(run: "Run", cache_price_ratio: float, prices: Prices) -> list[Json]:
         row = rows[name] = {
             "arm": name,
             "strategy": arm["strategy"],
+            "label": arm["label"],
+            "group": name.replace(arm["label"], "", 1).replace("/ ", " ").strip(" /") if arm["point"] else "",
             "source": run.meta["source"],
             "scripted": strategy_costs.scripted(events),
             "status": status,
             "failed": failed,
             "error": errors[0] if errors else None,
             **_measures(requests, conversations, cache_price_ratio),
+            **_under_load(requests, passes, arm["load"]["ttft_target_s"]),
+            **_ledger(run.entries.get(name, []), len(requests)),
             **strategy_costs.compactions(requests, events),
             **strategy_costs.retention(facts),
             "cold": next(iter(passes.cold.dropna()), None),
@@ -88,7 +98,8 @@ def by_arm(run: "Run", cache_price_ratio: float, prices: Prices) -> list[Json]:
         }
         row["cost"] = prices.of(row)
     for name, row in rows.items():
-        row |= _against_baseline(run, name, rows, grouped[1])
+        base = baseline_of(run.meta, name)
+        row |= {"baseline": base} | compare(Side(run, row), Side(run, rows[base]))
     return list(rows.values())
 
 
@@ -118,54 +129,24 @@ def _measures(requests: pd.DataFrame, conversations: pd.DataFrame, cache_price_r
     }
 
 
-def baseline_of(meta: Json, name: str) -> str:
-    """The first strategy at the same point of the sweep. With one strategy, the first arm with the same workload."""
-    case = meta["arms"][name]["point"].get("case")
-    arms = {other: arm for other, arm in meta["arms"].items() if arm["point"].get("case") == case}
-    key = "point" if len({arm["label"] for arm in arms.values()}) > 1 else "workload"
-    return str(next(other for other, arm in arms.items() if arm[key] == arms[name][key]))
+def _under_load(requests: pd.DataFrame, passes: pd.DataFrame, target_s: float) -> Json:
+    turns, waits_s, duration_s = requests[requests.kind == "turn"], stalls(requests), total(passes.duration_s)
+    output_tokens, spread = total(requests.output_tokens), turns.replica.value_counts(normalize=True)
+    return {
+        **{f"ttft_p{rank}_s": quantile(turns.ttft_s, rank / 100) for rank in (50, 90, 99)},
+        "ttft_target_s": target_s,
+        "within_target_pct": percent(total(waits_s <= target_s), len(waits_s)),
+        "turns_per_s": len(turns) / duration_s if duration_s else None,
+        "output_tokens_per_s": output_tokens / duration_s if duration_s and output_tokens is not None else None,
+        "late_p99_s": quantile(turns.late_s, 0.99),
+        "client_lag_s": number(passes.client_lag_s.max()),
+        "client_bound": bool(passes.client_bound.any()),
+        "busiest_replica_pct": None if turns.replica.isna().any() else number(100 * spread.max()),
+    }
 
 
-def competes(load: Json) -> bool:
-    """Whether conversations affect each other, which makes the repeat the unit of comparison."""
-    return bool(load["concurrency"] > 1)
-
-
-def _against_baseline(run: "Run", name: str, rows: dict[str, Json], conversations: dict[Any, pd.DataFrame]) -> Json:
-    base = baseline_of(run.meta, name)
-    arms = [run.meta["arms"][arm] for arm in (name, base)]
-    unit = "repeat" if any(competes(arm["load"]) for arm in arms) else "conversation"
-    fields = dict.fromkeys(f"{m}_change{end}" for m in ("uncached", "wait_s") for end in ("", "_low", "_high"))
-    fields |= {"baseline": base, "unit": unit}
-    if rows[name]["status"] != "ok":
-        return fields | {"verdict": rows[name]["status"]}
-    if name == base:
-        return fields | {"verdict": "baseline"}
-    if rows[base]["status"] != "ok":
-        return fields | {"verdict": "no baseline"}
-    ours, theirs = (conversations[arm].groupby(unit) for arm in (name, base))
-    uncached = paired(ours.uncached_tokens.mean(skipna=False), theirs.uncached_tokens.mean(skipna=False))
-    wait = paired(ours.wait_s.mean(skipna=False), theirs.wait_s.mean(skipna=False))
-    verdict = wait.verdict() if wait else "not timed"
-    if not _comparable(*(run.meta["servers"][arm["server"]] for arm in arms)):
-        wait, verdict = None, "engines not ranked"
-    for measure, gap in (("uncached", uncached), ("wait_s", wait)):
-        if gap:
-            fields |= {
-                f"{measure}_change": gap.mean,
-                f"{measure}_change_low": gap.low,
-                f"{measure}_change_high": gap.high,
-            }
-    return fields | {"verdict": verdict}
-
-
-def _comparable(one: Json, other: Json) -> bool:
-    """Engines are ranked only at equal precision and template, and never on a CPU fallback."""
-    if one["engine"] == other["engine"]:
-        return True
-    alike = all(one[key] and one[key] == other[key] for key in ("model", "template"))
-    return alike and _precision(one) == _precision(other) and one["rankable"] and other["rankable"]
-
-
-def _precision(server: Json) -> str:
-    return str(server["precision"]).replace("float", "f")
+def _ledger(entries: list[Entry], requests: int) -> Json:
+    """Unknown unless it covers every request."""
+    sums = totals(entries := counted(entries))
+    fields = (*list(PARTS)[1:], "reusable_tokens", "reply_tokens", "reuse_pct")
+    return {field: sums[field] if entries and len(entries) == requests else None for field in fields}

@@ -1,6 +1,7 @@
 """A run folder as pandas frames."""
 
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +12,15 @@ import pandas as pd
 from prefixbench.analysis import summary
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.chat import Json
-from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape
+from prefixbench.records import Entry, Event, Excerpt, FactScore, Line, Pass, Record, Scrape
 from prefixbench.store import read_lines, read_meta
 
 # Nullable types, so that an unknown count is never a zero.
 _DTYPES = {int: "Int64", float: "Float64", bool: "boolean"}
 
 
-def _frame(folder: Path, kind: type[Line]) -> pd.DataFrame:
-    lines = read_lines(folder, kind)
+def _frame(folder: Path, kind: type[Line], given: Sequence[Line] | None = None) -> pd.DataFrame:
+    lines = read_lines(folder, kind) if given is None else given
     columns = {}
     for field in msgspec.structs.fields(kind):
         types = (field.type,) if typing.get_origin(field.type) in (dict, list) else typing.get_args(field.type)
@@ -56,6 +57,22 @@ class Run:
     def facts(self) -> pd.DataFrame:
         """A row for each fact, as it stood at the end of its conversation."""
         return _frame(self.folder, FactScore)
+
+    @cached_property
+    def entries(self) -> dict[str, list[Entry]]:
+        arms: dict[str, list[Entry]] = {}
+        for entry in read_lines(self.folder, Entry):
+            arms.setdefault(entry.arm, []).append(entry)
+        return arms
+
+    @cached_property
+    def ledger(self) -> pd.DataFrame:
+        """A row for each request that succeeded, with where its tokens went and why."""
+        return _frame(self.folder, Entry, [entry for entries in self.entries.values() for entry in entries])
+
+    @cached_property
+    def excerpts(self) -> dict[tuple[str, int, int], Excerpt]:
+        return {(each.arm, each.repeat, each.number): each for each in read_lines(self.folder, Excerpt)}
 
     @cached_property
     def metrics(self) -> pd.DataFrame:

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from prefixbench import hardware
+from prefixbench.cache_models import CacheModel
 from prefixbench.chat import Json, Reply, Request
 from prefixbench.client import Client
 from prefixbench.config import ServerConfig
@@ -16,12 +17,11 @@ from prefixbench.engines.metrics import Sample, total
 from prefixbench.engines.process import Command
 from prefixbench.errors import UserError
 from prefixbench.models import Model, default_model, find_model, template_file
-
-if TYPE_CHECKING:
-    from prefixbench.models.prompter import Prompter
+from prefixbench.models.prompter import Dialect, Prompter
 
 Reset = Literal["flush", "salt", "restart", "nonce"]
 SERVED_NAME = "prefixbench"
+UNLIMITED_TOKENS = 1 << 40
 DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 32_768, "metal": 32_768}
 
 
@@ -47,7 +47,7 @@ class Engine:
     has_slots: ClassVar[bool] = False
     fixes_length: ClassVar[bool] = False  # it generates exactly `max_tokens` when asked to
     may_truncate: ClassVar[bool] = True  # it may cut a long prompt and still answer 200
-    parses_arguments: ClassVar[bool] = True  # a template gets call arguments as an object
+    dialect: ClassVar[Dialect] = Dialect()
     ranked_on_cpu: ClassVar[bool] = True
     output_margin_tokens: ClassVar[int] = 0  # part of the context that it keeps to itself
     count_fix: ClassVar[str] = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
@@ -60,6 +60,7 @@ class Engine:
         self.config = config
         self.device = hardware.device()
         self.served_name = SERVED_NAME
+        self.replica = 0
         self.log: Path | None = None  # of a launched server
 
     @cached_property
@@ -68,20 +69,47 @@ class Engine:
 
     @cached_property
     def template_file(self) -> Path | None:
-        return template_file(self.config, self.model)
+        return template_file(self.config.chat_template, self.model)
 
     @property
     def template(self) -> str:
         return self.template_file.read_text(encoding="utf-8-sig") if self.template_file else self.model.own_template
 
     @cached_property
-    def prompter(self) -> "Prompter | None":
+    def prompter(self) -> Prompter | None:
         """None where the tokenizer is not at hand."""
-        from prefixbench.models.prompter import Prompter
-
-        if self.config.url or not self.template or not (self.model.path / "tokenizer.json").is_file():
+        if self.config.url or not self.template or not self.model.has_tokenizer:
             return None
-        return Prompter(self.model, self.template, self.parses_arguments)
+        return Prompter.of_model(self.model, self.template, self.dialect)
+
+    @property
+    def replicas(self) -> int:
+        return len(self.config.members())
+
+    @property
+    def replica_name(self) -> str:
+        """The model name in this replica's replies, which tells it apart behind a router."""
+        return self.served_name if self.replicas == 1 else f"{self.served_name}-{self.replica}"
+
+    def own_gpus(self) -> dict[str, str]:
+        """Replicas divide the GPUs among them, or share them if there are too few."""
+        ids = hardware.gpu_ids()
+        if self.replicas == 1 or not ids:
+            return {}
+        each = max(1, len(ids) // self.replicas)
+        first = self.replica * each % len(ids)
+        return {"CUDA_VISIBLE_DEVICES": ",".join(ids[first : first + each])}
+
+    @property
+    def gpu_memory_share(self) -> float | None:
+        """Set only where replicas share a GPU."""
+        sharers = -(-self.replicas // len(hardware.gpu_ids())) if self.device == "cuda" else 1
+        return round(0.85 / sharers, 2) if sharers > 1 else None
+
+    @property
+    def cpu_threads(self) -> int | None:
+        """Set only where replicas share the CPU."""
+        return max(1, hardware.cores() // self.replicas) if self.replicas > 1 and self.device == "cpu" else None
 
     @cached_property
     def context(self) -> int:
@@ -102,6 +130,9 @@ class Engine:
                 "The cache must hold one whole context: raise server.cache_tokens, or lower server.context."
             )
 
+    def check_launch(self) -> None:
+        """Refuses a launch that this machine cannot do."""
+
     def command(self, port: int, scratch: Path) -> Command:
         """Installs what is missing. The user's `args` are added afterwards."""
         raise UserError("The engine 'openai' cannot be launched: give its server.url.")
@@ -117,6 +148,10 @@ class Engine:
         """`listing` is the model's entry in /v1/models."""
         return Resolved(context=listing.get("max_model_len"))
 
+    def cache_model(self) -> tuple[CacheModel, Resolved]:
+        """An empty cache for `simulate`, with the settings that a launch on this machine would have."""
+        raise UserError(f"There is no cache model of {self.name}: simulate llamacpp, vllm or sglang.")
+
     def resets(self) -> tuple[Reset, ...]:
         """Ways to a cold cache on a launched server, best first."""
         return ("restart",)
@@ -126,6 +161,7 @@ class Engine:
 
     def body(self, request: Request) -> Json:
         body = {
+            **request.options,
             "model": self.served_name,
             "messages": request.messages,
             "max_tokens": request.max_tokens,
@@ -135,6 +171,8 @@ class Engine:
         }
         if request.tools:
             body["tools"] = request.tools
+        else:
+            body.pop("tool_choice", None)
         if request.json_reply:
             body["response_format"] = {"type": "json_object"}
         if self.fixes_length and request.fixed_length and request.max_tokens > 1:
@@ -164,6 +202,13 @@ class Engine:
         words = [word for arg in self.config.args for word in arg.split("=", 1)]
         values = [value for flag, value in zip(words, [*words[1:], ""], strict=False) if flag in flags]
         return values[-1] if values else None
+
+    def user_number(self, *flags: str) -> float | None:
+        value = self.user_value(*flags)
+        try:
+            return None if value is None else float(value)
+        except ValueError:
+            raise UserError(f"In server.args, {flags[0]} needs a number.") from None
 
 
 def flags(**options: object) -> list[str]:

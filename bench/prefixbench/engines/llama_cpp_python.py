@@ -15,6 +15,7 @@ from prefixbench.engines.install import installed_python, package_version, pins,
 from prefixbench.engines.llamacpp import note_instruction_sets
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
+from prefixbench.models.prompter import Dialect
 
 _HIT = re.compile(r"(\d+) prefix-match hit, remaining (\d+) prompt tokens")
 _PREFILL = re.compile(r"prompt eval time = +([\d.]+) ms / +(\d+) tokens")
@@ -29,7 +30,7 @@ class LlamaCppPython(Engine):
     owner = "me"
     reads_gguf = True
     may_truncate = False
-    parses_arguments = False
+    dialect = Dialect(parses_arguments=False, reads_reasoning_key=False, rebuilds_tools=False)
     output_margin_tokens = 1
     count_fix = "its counts are only in its log, so let prefixbench launch it"
     ready_path = "/v1/models"
@@ -126,7 +127,7 @@ class LlamaCppPython(Engine):
         with self.log.open(errors="replace") as log:
             log.seek(0, 2)
             reply, text = await client.chat(body), ""
-            for _ in range(0 if reply.error else 1000):
+            for _ in range(0 if reply.error or reply.abandoned else 1000):
                 if _END in (text := text + log.read()):
                     read_log(text, reply, body["max_tokens"], self._held_tokens)
                     break

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import ClassVar
 
 from prefixbench import hardware
+from prefixbench.cache_models import Slots
 from prefixbench.chat import Json, Reply, Request, user
 from prefixbench.client import Client
 from prefixbench.config import ServerConfig
-from prefixbench.engines.base import Engine, Reset, Resolved, flags, seconds
+from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, flags, seconds
 from prefixbench.engines.install import conda_prefix
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
+from prefixbench.models.prompter import Dialect
 
 CONDA_BUILDS = {"cuda": "cuda*", "metal": "*", "cpu": "cpu*"}  # every Apple-silicon build has Metal
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512f": "AVX512"}  # the CPU's name → llama.cpp's
@@ -28,6 +30,7 @@ class LlamaCpp(Engine):
     has_slots = True
     fixes_length = True
     may_truncate = False
+    dialect = Dialect(reads_reasoning_key=False, missing_description="")
     output_margin_tokens = 1
     count_fix = "use a newer llama.cpp"
     settings = ("slots", "host_cache_mib", "quantization")
@@ -78,7 +81,8 @@ class LlamaCpp(Engine):
     def command(self, port: int, scratch: Path) -> Command:
         arguments = flags(
             model=self.model.gguf(self.config.quantization, self.template_file),
-            alias=self.served_name,
+            alias=self.replica_name,
+            threads=self.cpu_threads,
             host=HOST,
             port=port,
             ctx_size=self.context * self.slots,
@@ -131,6 +135,13 @@ class LlamaCpp(Engine):
         note_instruction_sets(resolved, self.log, self.device)
         return resolved
 
+    def cache_model(self) -> tuple[Slots, Resolved]:
+        mib, similarity = self.host_cache_mib, self.user_number("--slot-prompt-similarity", "-sps")
+        host_tokens = UNLIMITED_TOKENS if mib < 0 else (mib << 20) // self.model.kv_bytes_per_token(2)
+        resolved = Resolved(block_tokens=1, cache_tokens=self.slots * self.context, slots=self.slots)
+        resolved.details["host_cache_mib"] = mib
+        return Slots(self.slots, host_tokens, 0.1 if similarity is None else similarity), resolved
+
     def resets(self) -> tuple[Reset, ...]:
         # No route clears the host cache.
         return ("restart",) if self.host_cache_mib else ("flush", "restart")
@@ -162,6 +173,8 @@ class LlamaCpp(Engine):
         timings = reply.extras.get("timings") or {}
         if reply.cached_tokens is None:
             reply.cached_tokens = timings.get("cache_n")
+        if reply.abandoned and "cache_n" in timings:  # no usage came
+            reply.prompt_tokens, reply.output_tokens = timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
         reply.prefill_s, reply.decode_s = (seconds(timings.get("prompt_ms")), seconds(timings.get("predicted_ms")))
         reply.slot = 0 if self._slots == 1 else reply.extras.get("__verbose", {}).get("id_slot", body.get("id_slot"))
         return reply

@@ -13,6 +13,7 @@ from prefixbench.engines.install import conda_prefix, installed_python, package_
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import RunError
 from prefixbench.files import cached_folder
+from prefixbench.models.prompter import Dialect
 
 DEFAULT_ENTRIES = 10
 UNLIMITED_ENTRIES = 100_000
@@ -21,6 +22,7 @@ UNLIMITED_ENTRIES = 100_000
 class Mlx(Engine):
     name = "mlx"
     may_truncate = False
+    dialect = Dialect(part_separator="", reads_reasoning_key=False, rebuilds_tools=False, uses_transformers=True)
     ranked_on_cpu = False
     count_fix = "use a newer mlx-lm"
     settings = ("slots",)

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prefixbench.engines import guard
+from prefixbench import guard
 from prefixbench.errors import RunError, UserError
 
 HOST = "127.0.0.1"

@@ -5,15 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from prefixbench.cache_models import Radix
 from prefixbench.chat import Json, Request
 from prefixbench.client import Client
-from prefixbench.engines.base import Engine, Reset, Resolved, flags
+from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, flags
 from prefixbench.engines.install import installed_python, pins, python_env
 from prefixbench.engines.metrics import Sample
 from prefixbench.engines.process import HOST, Command
 from prefixbench.engines.vllm import prompt_fields
 from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE
+from prefixbench.models.prompter import Dialect
 
 UNUSED_ON_CPU = """cuda-python flash-attn-4 flashinfer-cubin flashinfer-python humming-kernels modelscope
 nvidia-cutlass-dsl nvidia-mathdx nvshmem4py-cu13 py-spy quack-kernels sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe
@@ -27,6 +29,13 @@ class Sglang(Engine):
     owner = "sglang"
     fixes_length = True
     may_truncate = False
+    dialect = Dialect(
+        part_separator=" ",
+        reads_reasoning_key=False,
+        rebuilds_tools=False,
+        obeys_tool_choice=True,
+        uses_transformers=True,
+    )
     ranked_on_cpu = False
     output_margin_tokens = 6
     count_fix = "start it with --enable-cache-report"
@@ -43,8 +52,7 @@ class Sglang(Engine):
     }
     gauges: ClassVar = {"running": "sglang:num_running_reqs", "waiting": "sglang:num_queue_reqs"}
 
-    def check(self) -> None:
-        super().check()
+    def check_launch(self) -> None:
         if self.device == "metal":
             raise UserError("SGLang is not launched on Apple silicon: use SERVER=mlx or llamacpp, or attach with URL.")
 
@@ -52,11 +60,21 @@ class Sglang(Engine):
     def own_python(self) -> Path | None:
         return None if self.config.package else installed_python("sglang", "sglang")
 
+    @property
+    def _capacity_tokens(self) -> int | None:
+        if self.config.cache_tokens or self.device != "cpu":
+            return self.config.cache_tokens
+        # On a CPU it would take most of the machine's memory.
+        return max(self.context, min(CPU_CACHE_TOKENS, CPU_CACHE_BYTES // self.model.kv_bytes_per_token(4)))
+
+    def cache_model(self) -> tuple[Radix, Resolved]:
+        page_tokens, capacity = int(self.user_number("--page-size") or 1), self._capacity_tokens
+        return Radix(page_tokens, capacity or UNLIMITED_TOKENS), Resolved(
+            block_tokens=page_tokens, cache_tokens=capacity
+        )
+
     def arguments(self, port: int) -> list[str]:
         config, on_cpu = self.config, self.device == "cpu"
-        capacity = config.cache_tokens
-        if on_cpu and not capacity:  # it would take most of the machine's memory
-            capacity = max(self.context, min(CPU_CACHE_TOKENS, CPU_CACHE_BYTES // self.model.kv_bytes_per_token(4)))
         ours = self.template_file == OUR_TEMPLATE
         return flags(
             model_path=self.model.weights(),
@@ -65,7 +83,8 @@ class Sglang(Engine):
             port=port,
             context_length=self.context,
             max_running_requests=config.slots,
-            max_total_tokens=capacity,
+            max_total_tokens=self._capacity_tokens,
+            mem_fraction_static=self.gpu_memory_share,
             disable_radix_cache=not config.caching,
             enable_cache_report=True,
             enable_metrics=True,

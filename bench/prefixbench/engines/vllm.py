@@ -5,14 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from prefixbench.cache_models import Blocks
 from prefixbench.chat import Json, Reply, Request
 from prefixbench.client import Client
 from prefixbench.engines import metrics
-from prefixbench.engines.base import Engine, Reset, Resolved, by_template, flags, seconds
+from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, by_template, flags, seconds
 from prefixbench.engines.install import installed_python, pins, python_env
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE
+from prefixbench.models.prompter import Dialect
 
 # A third party's build, so it is installed only on request, and only as this one file (Linux x86-64).
 THIRD_PARTY_CPU_BUILD = (
@@ -20,6 +22,7 @@ THIRD_PARTY_CPU_BUILD = (
 )
 UNUSED_ON_CPU = ("torchvision", "torchaudio", "torchcodec")
 CPU_CACHE_GIB = 2
+BLOCK_TOKENS = {"cuda": 16, "cpu": 128}
 SMALL_BLOCK_TOKENS = 32  # the smallest that both the CPU and the CUDA backends take
 TOOL_PARSERS = (
     (r"<tool_call>.*<function=", "qwen3_coder"),
@@ -39,6 +42,7 @@ class Vllm(Engine):
     owner = "vllm"
     fixes_length = True
     may_truncate = False
+    dialect = Dialect(uses_transformers=True)
     ranked_on_cpu = False
     count_fix = "start it with --enable-prompt-tokens-details"
     settings = ("slots",)
@@ -53,8 +57,7 @@ class Vllm(Engine):
     }
     gauges: ClassVar = {"running": "vllm:num_requests_running", "waiting": "vllm:num_requests_waiting"}
 
-    def check(self) -> None:
-        super().check()
+    def check_launch(self) -> None:
         if self.device != "cuda" and not self.config.package and not installed_python("vllm", "vllm"):
             raise UserError(
                 "vLLM's wheel on PyPI needs an NVIDIA GPU. On a Linux x86-64 CPU, this works:\n\n"
@@ -75,9 +78,11 @@ class Vllm(Engine):
     def arguments(self, port: int) -> list[str]:
         config, on_cpu = self.config, self.device != "cuda"
         own_template = "" if self.template_file == OUR_TEMPLATE else self.template
-        return flags(
+        # It answers to each name, and replies with the first.
+        names = ["--served-model-name", *dict.fromkeys([self.replica_name, self.served_name])]
+        return names + flags(
             model=self.model.weights(),
-            served_model_name=self.served_name,
+            gpu_memory_utilization=self.gpu_memory_share,
             host=HOST,
             port=port,
             max_model_len=self.context,
@@ -98,6 +103,23 @@ class Vllm(Engine):
             enforce_eager=on_cpu,
         )
 
+    @property
+    def _cpu_cache_gib(self) -> int:
+        needed_bytes = (self.config.cache_tokens or self.context) * self.model.kv_bytes_per_token(4)
+        return max(CPU_CACHE_GIB, needed_bytes // 2**30 + 1)
+
+    def cache_model(self) -> tuple[Blocks, Resolved]:
+        capacity = self.config.cache_tokens
+        usual = SMALL_BLOCK_TOKENS if capacity else BLOCK_TOKENS["cuda" if self.device == "cuda" else "cpu"]
+        block_tokens = int(self.user_number("--block-size") or usual)
+        if capacity:
+            capacity = -(-capacity // SMALL_BLOCK_TOKENS) * block_tokens
+        elif self.device != "cuda":
+            capacity = self._cpu_cache_gib * 2**30 // self.model.kv_bytes_per_token(4) - block_tokens
+        return Blocks(block_tokens, capacity or UNLIMITED_TOKENS), Resolved(
+            block_tokens=block_tokens, cache_tokens=capacity
+        )
+
     def command(self, port: int, scratch: Path) -> Command:
         env = {
             "VLLM_SERVER_DEV_MODE": "1",  # enables the flush route
@@ -106,8 +128,8 @@ class Vllm(Engine):
             "VLLM_LOOPBACK_IP": HOST,
         }
         if self.device != "cuda":
-            needed_gib = (self.config.cache_tokens or self.context) * self.model.kv_bytes_per_token(4) // 2**30 + 1
-            env["VLLM_CPU_KVCACHE_SPACE"] = str(max(CPU_CACHE_GIB, needed_gib))
+            env["VLLM_CPU_KVCACHE_SPACE"] = str(self._cpu_cache_gib)
+            env |= {"OMP_NUM_THREADS": str(self.cpu_threads)} if self.cpu_threads else {}
             env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         # `vllm serve` fails in builds that are published under another name.
         moved = any(self.python.parents[1].glob("lib/*/*-packages/vllm/entrypoints/launchers/api_server/entry.py"))

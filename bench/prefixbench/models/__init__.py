@@ -5,15 +5,16 @@ import json
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Literal
 
 from prefixbench import hardware
 from prefixbench.chat import Json
-from prefixbench.config import Quantization, ServerConfig
 from prefixbench.console import say
 from prefixbench.errors import UserError
 from prefixbench.files import cached_folder
 from prefixbench.models import hub
 
+Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
 WEIGHTLESS = "weightless"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Apache-2.0, a native tool template, a 262,144-token context, plain attention, and 8 GB in bfloat16.
@@ -49,6 +50,19 @@ class Model:
     def context_tokens(self) -> int | None:
         """None for a GGUF file, whose limit the server reports."""
         return self.config.get("max_position_embeddings")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.path / "tokenizer.json").is_file()
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Sliding-window and recurrent layers can be rolled back only to a saved state."""
+        config = self.config
+        if layers := config.get("layer_types") or config.get("layers_block_type"):
+            return any(layer not in ("full_attention", "attention") for layer in layers)
+        recurrent = any(key.startswith(("mamba_", "ssm_", "linear_conv", "hybrid_")) for key in config)
+        return recurrent or bool(config.get("sliding_window") and config.get("use_sliding_window", True))
 
     def kv_bytes_per_token(self, value_bytes: int) -> int:
         if self.is_gguf:
@@ -143,14 +157,14 @@ def _top(names: list[str], *suffixes: str) -> list[str]:
     return [name for name in names if "/" not in name and name.endswith((*_SMALL_FILES, *suffixes))]
 
 
-def template_file(config: ServerConfig, model: Model) -> Path | None:
+def template_file(given: str | None, model: Model | None) -> Path | None:
     """The template that replaces the model's own: the user's, or ours where a ChatML one ignores tools."""
-    if config.chat_template == "chatml-tools":
+    if given == "chatml-tools":
         return OUR_TEMPLATE
-    if config.chat_template:
-        path = Path(config.chat_template).expanduser().absolute()
+    if given:
+        path = Path(given).expanduser().absolute()
         if not path.is_file():
-            raise UserError(f"The chat template {config.chat_template} does not exist: give a Jinja file.")
+            raise UserError(f"The chat template {given} does not exist: give a Jinja file.")
         return path
-    own = model.own_template
+    own = model.own_template if model else ""
     return OUR_TEMPLATE if "<|im_start|>" in own and "tools" not in own else None

@@ -11,9 +11,8 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from prefixbench.chat import Json
-from prefixbench.config import Quantization
 from prefixbench.errors import UserError
-from prefixbench.models import Model
+from prefixbench.models import Model, Quantization
 
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0", "q4_0": "MOSTLY_Q4_0"}
 LLAMA3_SPLIT = (

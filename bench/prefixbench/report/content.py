@@ -1,17 +1,22 @@
 """What a report says. The terminal, Markdown and HTML all show this."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from prefixbench.analysis import summary
+from prefixbench.analysis.comparison import Comparison
 from prefixbench.analysis.demo import demo_rows
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.analysis.tables import Run, load
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
-from prefixbench.report.strategy_tables import compaction_table, facts_kept, retention_table
-from prefixbench.report.table import Table, cell
-from prefixbench.report.words import DEMO_NOTES, run_notes, run_title, verdict
+from prefixbench.misses.findings import counted, findings
+from prefixbench.models import WEIGHTLESS
+from prefixbench.report import arm_tables
+from prefixbench.report.ledger_tables import ledger_table
+from prefixbench.report.table import Table
+from prefixbench.report.words import DEMO_NOTES, run_notes, run_title, verdicts
 
 
 @dataclass
@@ -21,26 +26,61 @@ class Report:
     notes: list[str]
     cache_price_ratio: float
     run: Run | None = None
+    shows_text: bool = False
+    comparison: Comparison | None = None
 
     @property
-    def verdict(self) -> str:
-        return verdict(self.rows)
+    def verdicts(self) -> list[str]:
+        servers = self.run.meta["servers"].values() if self.run else ()
+        return verdicts(self.rows, all(server["model"] != WEIGHTLESS for server in servers))
 
-    @property
+    @cached_property
     def tables(self) -> list[Table]:
-        tables = [_headline(self.rows), _demo_columns(self.rows, self.cache_price_ratio), _affinity(self)]
-        tables += [compaction_table(self.rows), retention_table(self.rows)]
+        rows = self.rows
+        tables = [arm_tables.headline(rows), self.comparison and arm_tables.against_earlier(self.comparison)]
+        tables += [arm_tables.demo_columns(rows, self.cache_price_ratio)]
+        if self.run:
+            arms, servers = self.run.meta["arms"], self.run.meta["servers"]
+            competing = [row for row in rows if arms[row["arm"]]["load"]["competing"]]
+            replicated = [row for row in rows if servers.get(arms[row["arm"]]["server"], {}).get("replicas", 1) > 1]
+            tables += [
+                ledger_table([row for row in rows if row["new_tokens"] is not None]),
+                arm_tables.under_load([row for row in rows if arms[row["arm"]]["load"]["overlapping"]]),
+                arm_tables.affinity(
+                    competing if self.run.requests.slot.nunique() > 1 and not replicated else [], "slot"
+                ),
+                arm_tables.affinity(replicated, "replica"),
+                arm_tables.compactions(rows),
+                arm_tables.background(rows),
+                arm_tables.retention(rows),
+            ]
         return [table for table in tables if table]
+
+    @cached_property
+    def findings(self) -> list[Json]:
+        if not self.run:
+            return []
+        entries = counted(entry for entries in self.run.entries.values() for entry in entries)
+        return findings(entries, self.run.excerpts if self.shows_text else {})
 
 
 def run_report(
-    run: Run, cache_price_ratio: float = summary.CACHE_PRICE_RATIO, prices: tuple[float, ...] = ()
+    run: Run,
+    cache_price_ratio: float = summary.CACHE_PRICE_RATIO,
+    prices: tuple[float, ...] = (),
+    text: bool | None = None,
 ) -> Report:
+    """Unless `text` says otherwise, only generated prompts are quoted."""
     rows = summary.by_arm(run, cache_price_ratio, Prices(*prices))
-    return Report(run_title(run), rows, run_notes(run, rows), cache_price_ratio, run)
+    private = any(arm["private"] for arm in run.meta["arms"].values())
+    return Report(
+        run_title(run), rows, run_notes(run, rows), cache_price_ratio, run, not private if text is None else text
+    )
 
 
-def reports(paths: list[Path], cache_price_ratio: float, prices: tuple[float, ...] = ()) -> list[Report]:
+def reports(
+    paths: list[Path], cache_price_ratio: float, prices: tuple[float, ...] = (), text: bool | None = None
+) -> list[Report]:
     """One for each run folder, and one for all the demo's files together."""
     found, demo_files = [], []
     for path in dict.fromkeys(paths):
@@ -51,79 +91,14 @@ def reports(paths: list[Path], cache_price_ratio: float, prices: tuple[float, ..
         if path.is_file():
             demo_files.append(path)
         elif (path / "run.json").exists():
-            found.append(run_report(load(path), cache_price_ratio, prices))
+            found.append(run_report(load(path), cache_price_ratio, prices, text))
         elif files := sorted([*path.glob("result_*.json"), *path.glob("comparison_*.json")]):
             demo_files += files
         else:
             raise UserError(f"{path} has no run.json and no result_*.json: give a run folder.")
+    if len(found) == 2 and found[0].run and found[1].run:
+        found[1].comparison = Comparison.of(found[0].run, found[0].rows, found[1].run, found[1].rows)
     if demo_files:
         rows = demo_rows(demo_files, cache_price_ratio)
         found.append(Report("Results of the KV cache demo", rows, DEMO_NOTES, cache_price_ratio))
     return found
-
-
-def _name(row: Json) -> str:
-    return str(row["arm"] if row["status"] == "ok" else f"{row['arm']} ({row['status']})")
-
-
-def _seconds_spec(rows: list[Json]) -> str:
-    return ".2f" if min((row["wait_s"] for row in rows if row["wait_s"]), default=0) >= 1 else ".3f"
-
-
-def _change(row: Json, measure: str, spec: str) -> str:
-    change, high = row.get(f"{measure}_change"), row.get(f"{measure}_change_high")
-    if change is None:
-        return ""
-    return f"{change:+{spec}}" + ("" if high is None else f" ±{high - change:{spec}}")
-
-
-def _headline(rows: list[Json]) -> Table:
-    spec = _seconds_spec(rows)
-    body = [
-        [
-            row["arm"],
-            cell(row, "uncached_per_conversation"),
-            _change(row, "uncached", ",.0f"),
-            cell(row, "wait_s", spec),
-            _change(row, "wait_s", spec),
-            facts_kept(row),
-            f"{row['verdict']} ({row['failed']})" if row["failed"] and row["source"] != "demo" else row["verdict"],
-        ]
-        for row in rows
-    ]
-    header = ["Arm", "Uncached\ntokens", "Against\nbaseline", "Wait (s)", "Against\nbaseline", "Facts\nkept", "Verdict"]
-    units = " or ".join(dict.fromkeys(row["unit"] for row in rows if "unit" in row))
-    return Table(
-        "Per conversation", header, body, units and f"± is the 95% interval of the difference, paired by {units}."
-    )
-
-
-def _demo_columns(rows: list[Json], cache_price_ratio: float) -> Table:
-    columns = {
-        "Iters": ("turns", ",d"),
-        "1st\nTTFT": ("first_ttft_s", ".3f"),
-        "Avg\nTTFT": ("mean_ttft_s", ".3f"),
-        "Total\n(s)": ("total_s", ".3f"),
-        "Prompt": ("prompt_tokens", ",d"),
-        "Cached": ("cached_tokens", ",d"),
-        "Hit%": ("hit_pct", ".1f"),
-        "Cache%": ("cache_pct", ".1f"),
-        "Bill.Tok": ("billable_tokens", ",.0f"),
-        "Save%": ("save_pct", ".1f"),
-    }
-    body = [[_name(row), *(cell(row, *column) for column in columns.values())] for row in rows]
-    caption = (
-        f"Hit% counts any cached token, so it ranks nothing. Bill.Tok prices a cached token at {cache_price_ratio:g}."
-    )
-    return Table("Whole arm", ["Arm", *columns], body, caption)
-
-
-def _affinity(report: Report) -> Table | None:
-    if not report.run or report.run.requests.slot.nunique() < 2:
-        return None
-    body = [
-        [_name(row), cell(row, "slot_affinity_pct", ".1f"), cell(row, "slot_switches"), cell(row, "cache_pct", ".1f")]
-        for row in report.rows
-    ]
-    caption = "Affinity is the share of later turns on the slot of the turn before. The same slot does not prove a hit."
-    return Table("Slots", ["Arm", "Affinity%", "Switches", "Cache%"], body, caption)

@@ -4,12 +4,13 @@ import csv
 import json
 import sys
 
+from prefixbench.chat import Json
 from prefixbench.report.content import Report
 from prefixbench.report.table import markdown_table, markdown_text, plain, print_table, terminal
 
 
 def print_reports(reports: list[Report], form: str) -> None:
-    rows = [{**row, "run": report.run and report.run.folder.name} for report in reports for row in report.rows]
+    rows = [row for report in reports for row in _rows(report)]
     if form == "json":
         print(json.dumps(rows, indent=2, allow_nan=False))
     elif form == "csv":
@@ -29,6 +30,15 @@ def print_reports(reports: list[Report], form: str) -> None:
             _print(report)
 
 
+def _rows(report: Report) -> list[Json]:
+    later = {row["arm"]: row for _, row in report.comparison.pairs} if report.comparison else {}
+    rows = [{**row, "run": report.run and report.run.folder.name} for row in report.rows]
+    for row in rows:
+        compared = later.get(row["arm"], {})
+        row |= {f"earlier_{key}": value for key, value in compared.items() if "_change" in key or key == "verdict"}
+    return rows
+
+
 def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
@@ -36,14 +46,14 @@ def _inert(value: object) -> object:
 
 def _markdown(report: Report) -> str:
     notes = "\n".join(f"- {markdown_text(note)}" for note in report.notes)
-    opening = [f"## {markdown_text(report.title)}", markdown_text(report.verdict)]
+    opening = [f"## {markdown_text(report.title)}", *map(markdown_text, report.verdicts)]
     return "\n\n".join([*opening, *map(markdown_table, report.tables), notes]).strip()
 
 
 def _print(report: Report) -> None:
     console = terminal()
     console.print(plain(report.title), style="bold")
-    console.print(plain(report.verdict))
+    console.print(plain("\n".join(report.verdicts)))
     console.print()
     for table in report.tables:
         print_table(console, table)

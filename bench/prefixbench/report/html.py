@@ -1,31 +1,26 @@
 """The self-contained HTML report."""
 
 import base64
-import io
 import shlex
 from pathlib import Path
 
-import matplotlib
 from jinja2 import Environment, PackageLoader
 
 from prefixbench.analysis.tables import load
 from prefixbench.files import replace_file
 from prefixbench.report.content import Report, run_report
-from prefixbench.report.figures import STYLE, draw
+from prefixbench.report.figures import draw, png
+from prefixbench.report.ledger_tables import MOST_FINDINGS, finding_place, finding_title
 
 
 def _images(report: Report) -> dict[str, bytes]:
-    images = {}
-    for name, figure in draw(report).items():
-        with matplotlib.rc_context(STYLE):
-            figure.savefig(buffer := io.BytesIO(), format="png", metadata={"Software": None})
-        images[name] = buffer.getvalue()
-    return images
+    return {name: png(figure) for name, figure in draw(report).items()}
 
 
 def page(reports: list[Report], images: list[dict[str, bytes]] | None = None) -> str:
     environment = Environment(loader=PackageLoader("prefixbench.report", "."), autoescape=True, trim_blocks=True)
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), command=shlex.join)
+    environment.globals.update(title_of=finding_title, place_of=finding_place, most_findings=MOST_FINDINGS)
     sections = list(zip(reports, images or map(_images, reports), strict=True))
     return environment.get_template("report.html.jinja").render(sections=sections)
 

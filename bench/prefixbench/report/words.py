@@ -1,6 +1,5 @@
 """A report's sentences: its title, verdict and notes."""
 
-from prefixbench.analysis.stats import TOO_FEW
 from prefixbench.analysis.tables import Run
 from prefixbench.chat import Json
 from prefixbench.models import WEIGHTLESS
@@ -16,36 +15,92 @@ def run_title(run: Run) -> str:
     return f"{run.meta['name']}: {', '.join(servers) or 'no server started'} ({run.meta['source']})"
 
 
-def verdict(rows: list[Json]) -> str:
-    """Only an arm that finished with no failure can win."""
+def verdicts(rows: list[Json], times_count: bool) -> list[str]:
+    """A sentence for each case."""
+    cases: dict[str | None, list[Json]] = {}
+    for row in rows:
+        cases.setdefault(row.get("case"), []).append(row)
+    return [
+        (f"{case}: " if case and len(cases) > 1 else "") + _verdict(own, times_count) for case, own in cases.items()
+    ]
+
+
+def _verdict(rows: list[Json], times_count: bool) -> str:
+    """Only an arm that finished with no failure can win. With no telling times, uncached tokens decide."""
     done = {row["arm"]: row for row in rows if row["status"] == "ok"}
-    rivals = [row for row in done.values() if row.get("wait_s_change") is not None]
     if not done:
         return "No arm finished without failures."
+    known = {key: all(row[key] is not None for row in done.values()) for key in ("wait_s", "uncached_tokens")}
+    timed = known["wait_s"] and (times_count or not known["uncached_tokens"])
+    field, change = ("wait_s", "wait_s_change") if timed else ("uncached_per_conversation", "uncached_change")
+    rivals = [row for row in done.values() if row.get(change) is not None]
+    if len(rows) == 1 and rows[0][field] is not None:
+        return f"{rows[0]['arm']} {_amount(rows[0], timed)} per conversation, with no other arm to compare."
     if not rivals:
         return "No arms can be compared for time."
-    if all(row["verdict"] == TOO_FEW for row in rivals):
+    if all(row.get(f"{change}_high") is None for row in rivals):
         return f"Too few {rivals[0].get('unit', 'run')}s to compare: at least 3 are needed."
+    one_strategy = len({row["label"] for row in rows}) == 1
+
+    def name(row: Json) -> str:
+        return str(row["group"] if one_strategy else row["label"])
 
     def ratio(row: Json) -> float:
-        return float(row["wait_s"] / done[row["baseline"]]["wait_s"])
+        return float(row[field] / done[row["baseline"]][field])
 
-    if faster := [row for row in rivals if row["verdict"] == "faster"]:
-        best = min(faster, key=ratio)
-        gain = f"{1 - ratio(best):.0%} less than {best['baseline']}"
-        return f"{best['arm']} gains most: {best['wait_s']:.3g} s of wait per conversation, {gain}."
-    baselines = {row["baseline"] for row in rivals}
-    opening = f"No arm is clearly faster than {baselines.pop() if len(baselines) == 1 else 'its baseline'}"
-    if slower := [row for row in rivals if row["verdict"] == "slower"]:
-        worst = max(slower, key=ratio)
-        return f"{opening}; {worst['arm']} waits {ratio(worst):.1f} times as long."
-    return f"{opening}, or clearly slower."
+    def where(row: Json) -> str:
+        swept = row["group"].removeprefix(row.get("case") or "").strip()
+        return f" at {swept}" if swept and not one_strategy else ""
+
+    if better := [row for row in rivals if (row[f"{change}_high"] or 0) < 0]:
+        best = min(better, key=ratio)
+        base = done[best["baseline"]]
+        gain = f"{_amount(best, timed)} per conversation, {1 - ratio(best):.0%} less than {name(base)}"
+        return f"Use {name(best)}{where(best)}: it {gain}{_price(best, base)}."
+    baselines = {name(done[row["baseline"]]) for row in rivals}
+    opening = f"Keep {baselines.pop() if len(baselines) == 1 else 'the baseline'}: nothing is clearly better"
+    if worse := [row for row in rivals if (row[f"{change}_low"] or 0) > 0]:
+        worst = max(worse, key=ratio)
+        times = f"waits {ratio(worst):.1f} times as long" if timed else f"prefills {ratio(worst):.1f} times as much"
+        return f"{opening}, and {name(worst)}{where(worst)} {times}."
+    return f"{opening}, or clearly worse."
+
+
+def _amount(row: Json, timed: bool) -> str:
+    return f"waits {row['wait_s']:.3g} s" if timed else f"prefills {row['uncached_per_conversation']:,.0f} tokens"
+
+
+def _price(row: Json, base: Json) -> str:
+    """What the gain costs in facts, and in the server's work."""
+    words = ""
+    if row["facts"]:
+        kept, base_kept = row["facts_in_prompt_least_pct"], base["facts_in_prompt_pct"]
+        least = "at least " if row["facts_in_prompt_pct"] is None else ""
+        if kept == 100:
+            words = ", and forgets nothing"
+        elif base_kept is not None and kept >= base_kept:
+            words = f", and keeps no fewer facts ({least}{kept:.0f}%)"
+        else:
+            words = f", but keeps {least or 'only '}{kept:.0f}% of the facts in its prompt"
+    work, base_work = row["uncached_tokens"], base["uncached_tokens"]
+    if work and base_work and work > 1.1 * base_work:
+        words += f"; the server prefills {work / base_work - 1:.0%} more"
+    return words
 
 
 def run_notes(run: Run, rows: list[Json]) -> list[str]:
     notes = [f"{row['arm']} failed: {row['error']}" for row in rows if row["error"]]
     if unfinished := [row["arm"] for row in rows if row["status"] == "incomplete"]:
         notes.append(f"{len(unfinished)} arms did not finish: run again with the same --out to resume.")
+    notes += run.meta["notes"]
+    if len(machines := set(run.passes.hardware.dropna())) > 1:
+        notes.append(
+            f"Arms ran on unlike hardware, and are compared for time only on like: {'; '.join(sorted(machines))}."
+        )
+    if any(entries[0].approximate for entries in run.entries.values()):
+        notes.append(
+            "The ledger's parts are approximate, as the server's tokens are not at hand; its totals are exact."
+        )
     for arm, warnings in zip(run.passes.arm, run.passes.warnings, strict=True):
         notes += [f"{arm}: {warning}" for warning in warnings]
     if (run.passes.cold == "unverified").any():
@@ -57,7 +112,7 @@ def run_notes(run: Run, rows: list[Json]) -> list[str]:
             notes.append(
                 "The model is weightless: token counts hold, but times and answers say nothing of a real model."
             )
-        if server["device"] == "cpu" and not server["rankable"]:
+        if server["device"] == "cpu" and not server["rankable"] and run.meta["source"] == "measured":
             notes.append(f"{server['engine']} ran on its CPU fallback: do not rank engines by these times.")
         notes += server["notes"]
     if (run.folder / "superseded").exists():

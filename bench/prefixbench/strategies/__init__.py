@@ -14,10 +14,12 @@ from pydantic import TypeAdapter, ValidationError
 from prefixbench.chat import Json
 from prefixbench.errors import UserError, unknown
 from prefixbench.strategies import six_modes
-from prefixbench.strategies.base import Host, Pipeline, Strategy
+from prefixbench.strategies.base import AsRecorded, Host, Pipeline, Strategy
 from prefixbench.strategies.baselines import KeepLastN, Summary
 from prefixbench.strategies.cold_compaction import ColdCompaction, LcmCompaction
 from prefixbench.strategies.evict import Evict
+from prefixbench.strategies.idle_compaction import IdleCompaction
+from prefixbench.strategies.prewarm import Prewarm
 from prefixbench.strategies.reduce import Reduce
 from prefixbench.strategies.stabilize import Stabilize
 from prefixbench.strategies.warm_compaction import WarmCompaction
@@ -28,6 +30,7 @@ Factory = Callable[..., Strategy]
 Entry = str | dict[str, Json | None]  # an item of a config's `strategies`
 
 STRATEGIES: dict[str, Factory] = {
+    "as_recorded": AsRecorded,
     "correct": six_modes.Correct,
     "dynamic_system": six_modes.DynamicSystem,
     "shuffled_tools": six_modes.ShuffledTools,
@@ -44,8 +47,14 @@ STRATEGIES: dict[str, Factory] = {
     "warm_wrong_slot": partial(WarmCompaction, cache="wrong_slot"),
     "cold_compaction": ColdCompaction,
     "lcm_compaction": LcmCompaction,
+    "idle_compaction": IdleCompaction,
+    "log_values": partial(Stabilize, values_at="log"),
+    "prewarm": Prewarm,
 }
-COMBINATIONS = {"tokenpilot": ("reduce", "evict", "stabilize")}
+COMBINATIONS = {
+    "tokenpilot": ("reduce", "evict", "stabilize"),
+    "keepwarm": ("reduce", "idle_compaction", "log_values", "prewarm"),
+}
 
 
 @dataclass(frozen=True)
@@ -70,8 +79,10 @@ class StrategySpec:
         return cls(name, str(label or (f"{name}({shown})" if shown else name)), parts)
 
     def build(self) -> Strategy:
-        first, *others = (factory(**options) for factory, options in self.parts)
-        return Pipeline(first, *others) if others else first
+        parts = [factory(**options) for factory, options in self.parts if factory is not Prewarm]
+        if len(parts) < len(self.parts):  # wherever it is named, it rehearses all the others
+            return Prewarm(*parts)
+        return Pipeline(*parts) if len(parts) > 1 else parts[0]
 
 
 def make_strategy(name: str, **options: Any) -> Strategy:
@@ -125,7 +136,8 @@ def _factory(name: str) -> Factory:
 
 
 def _parameters(factory: Factory) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(factory, eval_str=True).parameters)
+    found = inspect.signature(factory, eval_str=True).parameters
+    return {name: each for name, each in found.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
 def _checked(name: str, factory: Factory, options: Json) -> Json:

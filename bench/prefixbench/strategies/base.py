@@ -40,13 +40,10 @@ class Host:
 class Strategy:
     """Turns the history so far into the next request. Each conversation gets its own instance."""
 
-    @property
-    def needs_rendered_tools(self) -> bool:
-        return False
-
-    @property
-    def needs_second_slot(self) -> bool:
-        return False
+    needs_rendered_tools = False
+    needs_second_slot = False
+    wants_own_slot = False  # granted where each conversation can have one
+    takes_recorded = False  # it starts from a log's own requests, not from the whole history
 
     async def prepare(self, request: Request, host: Host) -> Request:
         """`request` holds the whole history, as the strategies to the left have changed it."""
@@ -59,17 +56,17 @@ class Strategy:
         """Runs during a pause, and is cancelled when the next turn is due."""
 
 
+class AsRecorded(Strategy):
+    """Sends a log's own requests. On a generated workload, it is `correct`."""
+
+    takes_recorded = True
+
+
 class Pipeline(Strategy):
     def __init__(self, *parts: Strategy) -> None:
         self.parts = parts
-
-    @property
-    def needs_rendered_tools(self) -> bool:
-        return any(part.needs_rendered_tools for part in self.parts)
-
-    @property
-    def needs_second_slot(self) -> bool:
-        return any(part.needs_second_slot for part in self.parts)
+        for trait in ("needs_rendered_tools", "needs_second_slot", "wants_own_slot", "takes_recorded"):
+            setattr(self, trait, any(getattr(part, trait) for part in parts))
 
     async def prepare(self, request: Request, host: Host) -> Request:
         for part in self.parts:

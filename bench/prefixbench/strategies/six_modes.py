@@ -45,9 +45,7 @@ class DynamicSystem(Mode):
 class ShuffledTools(Mode):
     """The tools come in a random order, which is sometimes the previous one."""
 
-    @property
-    def needs_rendered_tools(self) -> bool:
-        return True
+    needs_rendered_tools = True
 
     async def prepare(self, request: Request, host: Host) -> Request:
         tools = host.rng.sample(request.tools, len(request.tools))

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import Literal
 
 from prefixbench.chat import Json, Message, Request, map_text, split_system, with_text
@@ -75,14 +76,17 @@ def sorted_tools(tools: list[Json]) -> list[Json]:
 class Stabilize(Strategy):
     """Placeholders for clocks, ids and the working directory, and a fixed order for tools."""
 
-    values_at: Literal["system_end", "first_user", "tail"] = "system_end"
+    values_at: Literal["system_end", "first_user", "tail", "log"] = "system_end"
+    _logged: list[tuple[Message, dict[str, str]]] = field(default_factory=list, init=False)
     _tools: tuple[list[Json], list[Json]] = field(default=([], []), init=False)
 
     async def prepare(self, request: Request, host: Host) -> Request:
         system, history = split_system(request.messages)
         system, values = placeholders(system)
         history = [_without_stamp(message) if message["role"] == "user" else message for message in history]
-        if values:
+        if self.values_at == "log" and history:
+            history = self._log(history, values)
+        elif values:
             block = values_block(values)
             first_user = next((i for i, message in enumerate(history) if message["role"] == "user"), None)
             if self.values_at == "tail" and history:
@@ -94,6 +98,16 @@ class Stabilize(Strategy):
         if list(request.tools) != self._tools[0]:
             self._tools = list(request.tools), sorted_tools(list(request.tools))
         return replace(request, messages=[*system, *history], tools=self._tools[1])
+
+    def _log(self, history: list[Message], values: dict[str, str]) -> list[Message]:
+        """A changed value is added to the newest message and stays there, so nothing sent is ever rewritten."""
+        pairs = zip(self._logged, history[:-1], strict=False)
+        logged = [entry for entry, _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs)]
+        logged += [(message, {}) for message in history[len(logged) : -1]]
+        told = {name: value for _, block in logged for name, value in block.items()}
+        logged.append((history[-1], {name: value for name, value in values.items() if told.get(name) != value}))
+        self._logged = logged
+        return [with_text(m, after=f"\n\n{values_block(block)}") if block else m for m, block in logged]
 
 
 def _without_stamp(message: Message) -> Message:

@@ -33,9 +33,8 @@ class WarmCompaction(Compaction):
     _shown: list[Message] = field(default_factory=list, init=False)
     _capture: tuple[list[Message], Request, Reply] | None = field(default=None, init=False)
 
-    @property
-    def needs_second_slot(self) -> bool:
-        return self.cache == "wrong_slot"
+    def __post_init__(self) -> None:
+        self.needs_second_slot = self.cache == "wrong_slot"
 
     async def prepare(self, request: Request, host: Host) -> Request:
         request = await super().prepare(request, host)
@@ -114,11 +113,12 @@ class WarmCompaction(Compaction):
         ):
             return "history_changed"
         added = [{key: m[key] for key in _WITHOUT_REASONING if key in m} for m in (reply.message, *results)]
-        added.append(user(instruction))
-        needed = (reply.prompt_tokens or request_tokens(sent)) + 1.1 * sum(map(host.count, added)) + host.reply_tokens
-        if needed > host.context_tokens:
+        return self._fitting(sent, reply, [*sent.messages, *added, user(instruction)], host)
+
+    def _fitting(self, sent: Request, reply: Reply, messages: list[Message], host: Host) -> Request | str:
+        added_tokens = sum(map(host.count, messages)) - sum(map(host.count, sent.messages))
+        if (reply.prompt_tokens or request_tokens(sent)) + 1.1 * added_tokens + host.reply_tokens > host.context_tokens:
             return "capacity"
-        messages = [*sent.messages, *added]
         return replace(sent, messages=messages, max_tokens=host.reply_tokens, fixed_length=False, cache=self.cache)
 
 

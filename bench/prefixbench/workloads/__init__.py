@@ -4,10 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from prefixbench.workloads.agent import Agent
+from prefixbench.workloads.logged import Logged
 from prefixbench.workloads.react import React
 from prefixbench.workloads.recall import Recall
 from prefixbench.workloads.tasks import Tasks
 
-Workload = Annotated[React | Tasks | Recall, Field(discriminator="kind")]
+Workload = Annotated[React | Tasks | Recall | Logged | Agent, Field(discriminator="kind")]
 
-__all__ = ["React", "Recall", "Tasks", "Workload"]
+__all__ = ["Agent", "Logged", "React", "Recall", "Tasks", "Workload"]

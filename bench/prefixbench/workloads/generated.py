@@ -5,20 +5,21 @@ from typing import Annotated
 from pydantic import Field
 
 from prefixbench.chat import Conversation, estimate_tokens
-from prefixbench.settings import Settings
-from prefixbench.workloads.text import NOUNS, Writer
+from prefixbench.console import say
+from prefixbench.text import NOUNS, Writer
+from prefixbench.workloads.base import Note, Script
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 Tokens = Annotated[int, Field(ge=1, le=2_000_000)]
 
 
-class Generated(Settings):
+class Generated(Script):
+    private = False
     conversations: Count = 3
-    seed: int = 1
     system_tokens: Tokens | None = None
     """Lengthen the shared system prompt to about this size, with project notes."""
 
-    def build(self) -> list[Conversation]:
+    def build(self, note: Note = say) -> list[Conversation]:
         # Each conversation opens with its own project name, so that two share no user text by accident.
         names = Writer(f"{self.seed} projects").sample(NOUNS, len(NOUNS))
         system = self.system_prompt()

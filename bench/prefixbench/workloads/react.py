@@ -4,10 +4,10 @@ import json
 from typing import Literal
 
 from prefixbench.chat import Conversation, Json, Turn, tool_call, tool_result, user
+from prefixbench.text import Writer, endless, take
 from prefixbench.workloads.details import sampled_facts
 from prefixbench.workloads.file_agent import SYSTEM_PROMPT, TOOLS
 from prefixbench.workloads.generated import Count, Generated, Tokens
-from prefixbench.workloads.text import Writer, endless, take
 
 Step = tuple[str, str, Json, Json]  # thought, tool, arguments, result
 RESULT_FRAME_TOKENS = 25  # the keys around a result's content

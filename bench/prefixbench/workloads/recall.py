@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from prefixbench.chat import Conversation, Fact, Turn, user
+from prefixbench.text import Writer, take
 from prefixbench.workloads.generated import Generated, Tokens
-from prefixbench.workloads.text import Writer, take
 
 OPENING_FACTS = ("staging bucket", "rollback snapshot", "maintenance window code")
 BURIED_FACTS = ("read replica", "checksum ticket")

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from prefixbench.chat import Conversation, Fact, Json, Message, Need, Turn, tool_call, tool_result, user
+from prefixbench.text import Writer
 from prefixbench.workloads.generated import Count, Generated, Tokens
-from prefixbench.workloads.text import Writer
 from prefixbench.workloads.tool_output import CATEGORIES, TOOLS
 
 ROLE = "You are an engineering assistant on the user's own machine."

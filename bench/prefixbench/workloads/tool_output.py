@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from prefixbench.chat import Json, function_tool
+from prefixbench.text import ERRORS, Writer, endless, take
 from prefixbench.workloads.file_agent import TOOLS as FILE_TOOLS
-from prefixbench.workloads.text import ERRORS, Writer, endless, take
 
 TOOLS = (
     *FILE_TOOLS,

@@ -1,0 +1,64 @@
+"""One server or several replicas, as one backend."""
+
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefixbench.chat import Reply, Request, Route
+from prefixbench.config import ServerConfig
+from prefixbench.engines.router import Router
+from prefixbench.server import Server
+
+
+class Dispatcher:
+    """Gives replicas out in rotation: to each new conversation if sticky, else to each request."""
+
+    def __init__(self, replicas: int, sticky: bool) -> None:
+        self._rotation, self._sticky = itertools.cycle(range(replicas)), sticky
+        self._homes: dict[str, int] = {}
+
+    def choose(self, conversation: str) -> int:
+        if not self._sticky:
+            return next(self._rotation)
+        if conversation not in self._homes:
+            self._homes[conversation] = next(self._rotation)
+        return self._homes[conversation]
+
+
+@dataclass
+class Fleet:
+    servers: Sequence[Server]
+    dispatcher: Dispatcher
+    router: Router | None
+    context: int
+    slots: int | None
+    may_truncate: bool
+
+    async def send(self, request: Request, route: Route) -> Reply:
+        if self.router:
+            client = self.router.client.bound(self.router.headers(route.conversation), route.abandon)
+            reply = await self.servers[0].send(request, route, client)
+            names = [server.engine.replica_name for server in self.servers]
+            reply.replica = names.index(name) if (name := reply.extras.get("model")) in names else None
+            return reply
+        replica = self.dispatcher.choose(route.conversation)
+        reply = await self.servers[replica].send(request, route)
+        reply.replica = replica if len(self.servers) > 1 else None
+        return reply
+
+
+@asynccontextmanager
+async def fleet_of(servers: Sequence[Server], config: ServerConfig, router_log: Path) -> AsyncIterator[Fleet]:
+    """A router remembers past requests, so each arm gets a new one."""
+    router = Router(config, [server.url for server in servers], router_log) if config.router else None
+    try:
+        if router:
+            await router.process.wait_until(router.ready, config.timeout_s)
+        dispatcher = Dispatcher(len(servers), config.routing == "sticky")
+        context, truncates = min(s.context for s in servers), any(s.may_truncate for s in servers)
+        yield Fleet(servers, dispatcher, router, context, servers[0].slots, truncates)
+    finally:
+        if router:
+            await router.stop()

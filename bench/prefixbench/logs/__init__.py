@@ -1,0 +1,1 @@
+"""Reads other programs' logs of agent conversations."""

@@ -1,0 +1,122 @@
+"""From a file, folder or glob to the calls that it records. The format is recognised from the content."""
+
+import glob
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from prefixbench.chat import Json
+from prefixbench.errors import UserError
+from prefixbench.logs.atif import Atif
+from prefixbench.logs.base import Format, Log
+from prefixbench.logs.claude_code import ClaudeCode
+from prefixbench.logs.codex import Codex
+from prefixbench.logs.mlperf import MessageLines
+from prefixbench.logs.openai import OpenAi
+from prefixbench.logs.reading import BadLines, values
+from prefixbench.logs.sharegpt import ShareGpt
+from prefixbench.logs.threads import thread
+
+FORMATS: tuple[type[Format], ...] = (Atif, ClaudeCode, Codex, ShareGpt, OpenAi, MessageLines)
+SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj", ".log", ".gz"}
+MOST_UNCLAIMED = 1000  # values to look at before giving up on a file
+LOOK_ALIKES = (
+    ({"messages_display"}, "its conversations are flattened text, with no messages"),
+    ({"input", "output", "session_id"}, "it is an LMCache trace, whose prompts are flattened text, with no messages"),
+    (
+        {"thread_id", "type"},
+        "it is the event stream of `codex exec --json`, which has no prompts; use the rollout file",
+    ),
+    ({"hash_ids"}, "it is a trace of block hashes, which `simulate` and workload.path take as one file"),
+    ({"custom_id", "response"}, "it holds a batch's results, not its requests"),
+    ({"source", "action"}, "it is an OpenHands event stream, not what the model saw; use the completion logs"),
+    ({"prompt"}, "its prompts are flattened text, with no messages"),
+)
+
+
+def read_log(path: str | Path) -> Log:
+    log = Log()
+    files = _files(path, log)
+    for file in files:
+        try:
+            _read_file(file, log)
+        except UserError as error:
+            if len(files) == 1:
+                raise
+            log.notes.append(f"{error} The file is left out.")
+    if not log.calls:
+        raise UserError(f"{path} holds no model call. {' '.join(log.notes[:3])}".strip())
+    if all(call.sent_s is not None for call in log.calls):
+        log.calls.sort(key=lambda call: call.sent_s or 0)
+    thread([call for call in log.calls if not call.conversation], log)
+    log.notes += [f"{count:,} {sentence}." for sentence, count in log.counts.items() if count]
+    return log
+
+
+def _files(given: str | Path, log: Log) -> list[Path]:
+    path = Path(given).expanduser()
+    if (path / "run.json").is_file():
+        if not (path := path / "text" / "trajectories.jsonl").is_file():
+            raise UserError(f"{given} is a run folder with no trajectory: only `prefixbench agent` saves one.")
+        return [path]
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise UserError(f"{given} does not exist: give a log file, a folder or a glob.")
+    inside = [file for match in matches if match.is_dir() for file in sorted(match.rglob("*")) if file.is_file()]
+    if others := [file.name for file in inside if file.suffix.lower() not in SUFFIXES]:
+        log.notes.append(f"{len(others)} files are not read, as they are not named like logs: {', '.join(others[:3])}.")
+    logs = [file for file in inside if file.suffix.lower() in SUFFIXES]
+    return list(dict.fromkeys([*(match for match in matches if not match.is_dir()), *logs]))
+
+
+def _objects(path: Path, bad: BadLines) -> Iterator[tuple[str, Json]]:
+    def unpacked(place: str, value: Any, may_nest: bool) -> Iterator[tuple[str, Json]]:
+        if isinstance(value, dict):
+            yield place, value
+        elif not (isinstance(value, list) and value and isinstance(value[0], dict | list)):
+            bad.add(place, "it is not a JSON object")
+        elif isinstance(value[0], dict) and "role" in value[0] and "conversation_id" not in value[0]:
+            yield place, {"traj": value}
+        elif may_nest:
+            for number, item in enumerate(value, 1):
+                yield from unpacked(f"{place}, item {number}", item, may_nest=False)
+        else:
+            bad.add(place, "it is not a JSON object")
+
+    for place, value in values(path, bad):
+        yield from unpacked(place, value, may_nest=True)
+
+
+def _read_file(path: Path, log: Log) -> None:
+    reader, calls_before = None, len(log.calls)
+    pending: list[tuple[str, Json]] = []
+    with closing(BadLines(path, log.notes.append)) as bad:
+        for place, value in _objects(path, bad):
+            pending.append((place, value))
+            if not reader and (kind := next((kind for kind in FORMATS if kind.claims(value)), None)):
+                reader = kind(log, path.name.partition(".json")[0].removesuffix(".traj"))
+            if reader:
+                _feed(reader, pending, bad)
+            elif len(pending) >= MOST_UNCLAIMED:
+                break
+    if reader:
+        reader.finish()
+    elif pending:
+        known = (cause for _, value in pending[:5] for keys, cause in LOOK_ALIKES if keys <= value.keys())
+        raise UserError(f"{path}, {pending[0][0]} cannot be imported: {next(known, 'it is in no known log format')}.")
+    if len(log.calls) == calls_before:
+        raise UserError(f"{path} holds no model call" + (f" ({bad.first})." if bad.first else "."))
+
+
+def _feed(reader: Format, pending: list[tuple[str, Json]], bad: BadLines) -> None:
+    for place, value in pending:
+        try:
+            reader.read(value)
+        except KeyError as error:
+            bad.add(place, f"it lacks the key {error}")
+        except ValueError as error:
+            bad.add(place, error)
+        except (TypeError, AttributeError, IndexError, RecursionError):
+            bad.add(place, "a field has the wrong type")
+    pending.clear()

@@ -1,0 +1,1 @@
+"""Says where each uncached token went."""

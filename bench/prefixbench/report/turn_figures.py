@@ -1,0 +1,137 @@
+"""Figures that follow conversations turn by turn."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from prefixbench.analysis.stats import LEAST_UNITS, t_quantile
+from prefixbench.analysis.summary import timed
+from prefixbench.chat import Json
+from prefixbench.records import PARTS
+from prefixbench.report.content import Report
+from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, legend, looks, panels, short
+
+MOST_PANELS = 12
+MOST_GROUPS = 4
+MOST_MARKS = 200
+
+
+def _of(shown: int, count: int, what: str) -> str:
+    return f" (the first {shown} of {count} {what})" if shown < count else ""
+
+
+def _by_group(report: Report, title: str, unit: str, draw: Callable[[Axes, pd.DataFrame, Json], None]) -> Figure | None:
+    """A panel for each point of the sweep, with a line for each strategy."""
+    rows, styles = [row for row in report.rows if row["status"] == "ok"], looks(report.rows)
+    if not report.run or not rows:
+        return None
+    several = len({row["label"] for row in rows}) > 1
+    groups = list(dict.fromkeys(row["group"] if several else "" for row in rows))
+    title += _of(MOST_GROUPS, len(groups), "settings")
+    figure, grid = panels(title, min(len(groups), MOST_GROUPS), 2, 2.6)
+    requests = timed(report.run.requests)
+    turns = dict(iter(requests[requests.kind == "turn"].groupby("arm")))
+    for axes, group in zip(grid, groups, strict=False):
+        for row in [row for row in rows if not several or row["group"] == group][:MOST_PANELS]:
+            draw(axes, turns[row["arm"]], styles[row["arm"]])
+        axes.set(title=short(group), xlabel="Turn", ylabel=unit, ylim=(0, None))
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    legend(figure)
+    return figure
+
+
+def ttft_by_turn(report: Report) -> Figure | None:
+    def draw(axes: Axes, turns: pd.DataFrame, style: Json) -> None:
+        times = turns.ttft_s.astype(float).groupby(turns.turn.astype(int)).agg(["mean", "sem", "count"])
+        margin = times["sem"] * [t_quantile(n - 1) if n >= LEAST_UNITS else 0 for n in times["count"]]
+        axes.plot(times["mean"], ms=3.5, lw=1.2, markevery=1 + len(times) // 40, **style)
+        limits = axes.dataLim.frozen()  # a wide band must not flatten the lines
+        axes.fill_between(
+            times.index, times["mean"] - margin, times["mean"] + margin, color=style["color"], alpha=0.1, lw=0
+        )
+        axes.dataLim = limits
+
+    if all(row["mean_ttft_s"] is None for row in report.rows):
+        return None
+    return _by_group(report, "Mean TTFT by turn, with its 95% interval", "TTFT (s)", draw)
+
+
+def context_size(report: Report) -> Figure | None:
+    if not report.run or all(row["prompt_tokens"] is None for row in report.rows):
+        return None
+    cuts = report.run.events[report.run.events.freed_tokens > 0]
+
+    def draw(axes: Axes, turns: pd.DataFrame, style: Json) -> None:
+        first = turns.iloc[0]
+        own = turns[(turns.conversation == first.conversation) & (turns.repeat == first["repeat"])]
+        axes.plot(
+            own.turn.astype(int), own.prompt_tokens.astype(float), ms=3, lw=1.2, markevery=1 + len(own) // 40, **style
+        )
+        if len(marked := own.merge(cuts, on=["arm", "repeat", "conversation", "turn"])):
+            where = marked.turn.astype(int), marked.prompt_tokens.astype(float)
+            axes.plot(*where, ls="", marker="o", ms=9, fillstyle="none", color="black", label="compaction or eviction")
+
+    return _by_group(report, "Prompt size in the first conversation", "Tokens", draw)
+
+
+def cache_map(report: Report) -> Figure | None:
+    entries = report.run.entries if report.run else {}
+    arms = [row["arm"] for row in report.rows if row["status"] == "ok" and row["arm"] in entries]
+    if not arms:
+        return None
+    title = "Each request of the first conversation, token by token" + _of(MOST_PANELS, len(arms), "arms")
+    figure, grid = panels(title, min(len(arms), MOST_PANELS), 3, 1.7 if len(arms) > 3 else 2.4)
+    # In a prompt, what the server lost comes before what the client changed, and new text last.
+    order = ["cached_tokens", *reversed(list(PARTS)[2:]), "new_tokens"]
+    for axes, arm in zip(grid, arms, strict=False):
+        first = next(entry for entry in entries[arm] if entry.kind != "side")
+        own = [e for e in entries[arm] if (e.conversation, e.repeat) == (first.conversation, first.repeat)][:MOST_MARKS]
+        left, edges = np.zeros(len(own)), np.arange(len(own) + 1) - 0.5
+        for part in order:
+            if (sizes := np.array([getattr(entry, part) or 0 for entry in own])).any():
+                colour, name = PART_COLOURS[part], PARTS[part]
+                axes.stairs(
+                    left + sizes, edges, baseline=left, orientation="horizontal", fill=True, color=colour, label=name
+                )
+                left = left + sizes
+        axes.set(ylim=(len(own) - 0.5, -0.5), xlim=(0, None))
+        axes.set_title(short(arm, 44), fontsize=8)
+        axes.locator_params(axis="y", integer=True, nbins=4, min_n_ticks=1)
+        axes.locator_params(axis="x", nbins=4)
+    figure.supylabel("Request", fontsize=9)
+    for axes in grid[-3:]:
+        axes.set_xlabel("Token position")
+    legend(figure, below=True)
+    return figure
+
+
+def placement(report: Report) -> Figure | None:
+    if not report.run:
+        return None
+    requests, arms = timed(report.run.requests), report.run.meta["arms"]
+    place = "replica" if requests.replica.nunique() > 1 else "slot"
+    known = requests[requests[place].notna() & (requests.repeat == 0)]
+    frames = dict(iter(known.groupby("arm")))
+    names = [name for name, arm in arms.items() if name in frames and (arm["load"]["competing"] or place == "replica")]
+    if known[place].nunique() < 2 or not names:
+        return None
+    title = f"Which {place} served each request. A mark's shape is its conversation; hollow, the server lost its prefix"
+    figure, grid = panels(title + _of(8, len(names), "arms"), min(len(names), 8), 2, 1.5, sharey=True)
+    for axes, name in zip(grid, names, strict=False):
+        own = frames[name].sort_values("number").head(MOST_MARKS)
+        lost = [
+            e.number for e in report.run.entries.get(name, ()) if not e.repeat and e.lost_tokens + e.unexplained_tokens
+        ]
+        for number, (_, marks) in enumerate(own.groupby("conversation", sort=False)):
+            colour, marker = PALETTE[number % len(PALETTE)], MARKERS[number % len(MARKERS)]
+            faces = ["none" if missed else colour for missed in marks.number.isin(lost)]
+            axes.scatter(
+                marks.number.astype(int), marks[place].astype(int), 24, faces, marker=marker, edgecolors=colour
+            )
+        axes.set(xlabel="Request", ylabel=place.capitalize(), ylim=(-0.5, known[place].max() + 0.5))
+        axes.set_title(short(name, 60), fontsize=8)
+        axes.locator_params(integer=True)
+    return figure

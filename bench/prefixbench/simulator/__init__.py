@@ -1,0 +1,1 @@
+"""Predicts without a server."""

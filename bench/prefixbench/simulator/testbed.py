@@ -1,0 +1,111 @@
+"""A cache model in place of the server, on a virtual clock."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prefixbench.chat import Json, Reply, Request, Route
+from prefixbench.checks import require_room
+from prefixbench.collector import Tally
+from prefixbench.config import ServerConfig
+from prefixbench.errors import UserError
+from prefixbench.experiment import Arm
+from prefixbench.fleet import Dispatcher
+from prefixbench.misses.explanation import cache_facts
+from prefixbench.misses.ledger import Ledger
+from prefixbench.models import default_model
+from prefixbench.plan import Plan
+from prefixbench.replay import replay
+from prefixbench.server import checked_engine
+from prefixbench.session import Trial
+from prefixbench.testbed import Task, Testbed, description, write_ledger
+
+if TYPE_CHECKING:
+    from prefixbench.simulator.timing import Timing
+
+UNKNOWN_TOKEN = chr(0xFFFFF)  # stands for generated text, which no later prompt repeats
+UNTIMED_S = 1e-6
+
+
+@asynccontextmanager
+async def simulated_testbed(timing: "Timing | None", config: ServerConfig, log: Path) -> AsyncIterator[Testbed]:
+    yield Simulated(config, timing)
+
+
+class Simulated:
+    """Each replica prefills one request at a time, in the order of arrival. Decoding holds nobody up."""
+
+    may_truncate = False
+
+    def __init__(self, config: ServerConfig, timing: "Timing | None") -> None:
+        if config.url:
+            raise UserError("simulate takes no url: name the engine and the model.")
+        self.config = config.model_copy(update={"model": config.model or default_model(reads_gguf=False)})
+        self.engine, self._timing = checked_engine(self.config, launching=False), timing
+        if not (prompter := self.engine.prompter):
+            raise UserError(
+                "simulate needs a tokenizer.json and a chat template: name the original model, not its GGUF."
+            )
+        self._prompter, self._resolved = prompter, self.engine.cache_model()[1]
+        self.context, self.slots = self.engine.context, self._resolved.slots
+
+    async def count_tokens(self, request: Request) -> int:
+        return self._prompter.count(request)
+
+    async def require_possible(self, arm: Arm, plan: Plan) -> None:
+        if arm.server.routing == "cache_aware":
+            raise UserError("A router's cache_aware policy is not modelled: simulate sticky or round_robin.")
+        if arm.scripted_summary_tokens is None and plan.asks_model:
+            raise UserError(f"No model can write the summaries of {arm.name} here: add --set summaries=scripted.")
+        for request in plan.longest:
+            extra_tokens = request.max_tokens + self.engine.output_margin_tokens
+            require_room(arm.name, self._prompter.count(request) + extra_tokens, self.context)
+
+    def describe(self) -> Json:
+        notes = [self._timing.note if self._timing else "There are no times: fit them to a measured run with --fit."]
+        if self.engine.model.needs_checkpoints:
+            notes.append("This model has sliding-window or recurrent layers, which are not modelled: it may hit less.")
+        if self._resolved.cache_tokens is None:
+            notes.append("The cache is taken as unlimited: give its capacity as server.cache_tokens.")
+        known = {"context": self.context, "caching": self.config.caching, "notes": notes}
+        return description(self.engine, self._resolved, own=True) | known
+
+    async def run_pass(self, task: Task) -> None:
+        replicas = range(self.engine.replicas)
+        self._caches = [self.engine.cache_model()[0] for _ in replicas]
+        self._prefilling = [asyncio.Lock() for _ in replicas]
+        self._dispatcher = Dispatcher(len(replicas), task.arm.server.routing == "sticky")
+        tally = Tally(task.write, task.arm.ledger)
+        trial = Trial(task.arm, task.result.repeat, self, tally.add, asyncio.get_running_loop().time)
+
+        async def after_turn() -> None:
+            task.on_turn()
+
+        for ending in await replay(trial, task.conversations, after_turn):
+            await ending.score(may_ask=False)
+        task.result.cold = "simulated"
+        task.result.duration_s = round(trial.elapsed_s, 6) if self._timing else None
+        if task.arm.ledger:
+            await write_ledger(Ledger(cache_facts(self.describe()), self._prompter), tally, task)
+
+    async def send(self, request: Request, route: Route) -> Reply:
+        clock, timing = asyncio.get_running_loop().time, self._timing
+        sent_at, prompt = clock(), self._prompter.tokens([request])[0]
+        replica, output = self._dispatcher.choose(route.conversation), UNKNOWN_TOKEN * (request.max_tokens - 1)
+        reuse = self.config.caching and request.cache != "bypass"
+        async with self._prefilling[replica]:
+            cached, slot = self._caches[replica].serve(prompt, output, route.seat, reuse)
+            await asyncio.sleep(timing.ttft_s(len(prompt), cached) if timing else UNTIMED_S)
+        reply = Reply(finish_reason="length", prompt_tokens=len(prompt), cached_tokens=cached, slot=slot)
+        reply.replica = replica if len(self._caches) > 1 else None
+        reply.output_tokens, reply.ttft_s = request.max_tokens, clock() - sent_at if timing else None
+        decode_s = timing and timing.decode_s(len(prompt), request.max_tokens)
+        for made in range(1, request.max_tokens) if decode_s else ():
+            if route.abandon and route.abandon():
+                reply.abandoned, reply.output_tokens = True, made
+                break
+            await asyncio.sleep((decode_s or 0) / len(output))
+        reply.total_s = None if decode_s is None else clock() - sent_at
+        return reply
