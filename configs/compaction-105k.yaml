@@ -1,7 +1,7 @@
 # The published size: 65 exchanges of about 105,000 tokens in all, compacted once before the last one.
 # For real times and summaries on a GPU: --model MODEL --set summaries=real --set workload.conversations=10
 server: {model: weightless, context: 131072}
-workload: {kind: recall, conversations: 1, turns: 66, turn_tokens: 1620, seed: 1}
+workload: {kind: recall, conversations: 1, turns: 66, turn_tokens: 1560, seed: 1}
 summaries: scripted
 summary_tokens: 850
 strategies:

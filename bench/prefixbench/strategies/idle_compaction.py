@@ -1,24 +1,30 @@
-"""keepwarm's compaction: the warm handoff is written in the last pause before it would be needed."""
+"""keepwarm's compaction: one large step, taken in the last pause before it would be needed."""
 
 import asyncio
+import re
 from dataclasses import dataclass, field
 
-from prefixbench.chat import Message, Request, request_tokens, split_system, user, with_text
+from prefixbench.chat import Message, Request, request_tokens, split_system, text_of, user, with_text
+from prefixbench.strategies.archive import RECOVERY, Archive
 from prefixbench.strategies.base import Host
+from prefixbench.strategies.compaction import Outcome, tail_start
 from prefixbench.strategies.warm_compaction import WarmCompaction
 
 GROWTH_MARGIN = 1.25
+LEAST_FREED_SHARE = 0.35  # of the history; a smaller step would soon be followed by another rewrite
+_KEY = re.compile(r'key "(\w+)"\.\]\Z')
 
 
 @dataclass
 class IdleCompaction(WarmCompaction):
-    """Where pauses prove too short, it is warm compaction."""
+    """Old tool results go to the archive. Only where that frees too little does the model write a handoff."""
 
     wants_own_slot = True
     _history: list[Message] = field(default_factory=list, init=False)
     _tokens: int = field(default=0, init=False)
     _tokens_at_pause: int | None = field(default=None, init=False)
-    _most_growth_tokens: int = field(default=0, init=False)  # from one usable pause to the next
+    _most_growth_tokens: int = field(default=0, init=False)  # from one pause to the next
+    _awaited: str | None = field(default=None, init=False)  # during a pause: a tool or the user
     _too_short: set[str] = field(default_factory=set, init=False)  # whose pauses have cut a handoff off
 
     async def prepare(self, request: Request, host: Host) -> Request:
@@ -31,18 +37,31 @@ class IdleCompaction(WarmCompaction):
         if self._capture is None or self._capture[0] is not self._shown:
             return
         awaited = "tool" if self._capture[2].message.get("tool_calls") else "user"
-        if awaited in self._too_short:
-            return
         growth = self._tokens - (self._tokens_at_pause or self._tokens)
         self._tokens_at_pause, self._most_growth_tokens = self._tokens, max(self._most_growth_tokens, growth)
         if self._tokens + GROWTH_MARGIN * self._most_growth_tokens < self.threshold * host.context_tokens:
             return
+        self._awaited = awaited
         try:
             shorter = await self.attempt(self._history, self._shown, host)
         except asyncio.CancelledError:
             self._too_short.add(awaited)
             raise
+        finally:
+            self._awaited = None
         self._tokens_at_pause -= sum(map(host.count, self._shown)) - sum(map(host.count, shorter))
+
+    async def compact(self, history: list[Message], host: Host) -> Outcome | None:
+        start = tail_start(history, host, self._tail_budget(host))
+        shorter = [*(_archived(message, host) for message in history[:start]), *history[start:]]
+        tokens = sum(map(host.count, history))
+        if tokens - sum(map(host.count, shorter)) >= LEAST_FREED_SHARE * tokens:
+            return Outcome(shorter, "archived")
+        # Ahead of need, a handoff is written only if it pays, and if such pauses have not cut one off before.
+        pays = sum(map(host.count, history[:start])) - host.reply_tokens / 2 >= LEAST_FREED_SHARE * tokens
+        if self._awaited and (self._awaited in self._too_short or not pays):
+            return None
+        return await super().compact(history, host)
 
     def _warm_request(self, history: list[Message], instruction: str, host: Host) -> Request | str:
         if self._capture is None or history is not self._capture[0]:
@@ -52,3 +71,15 @@ class IdleCompaction(WarmCompaction):
         *earlier, last = sent.messages
         ending = [with_text(last, after=f"\n\n{instruction}")] if last["role"] == "user" else [last, user(instruction)]
         return self._fitting(sent, reply, [*earlier, *ending], host)
+
+
+def _archived(message: Message, host: Host) -> Message:
+    text = text_of(message)
+    if message["role"] != "tool":
+        return {key: value for key, value in message.items() if key not in ("reasoning_content", "reasoning")}
+    shortened = _KEY.search(text[-40:])
+    key = shortened[1] if shortened and shortened[1] in host.archive else Archive().put(text)
+    if len(stub := f'[Removed: call {RECOVERY} with key "{key}".]') >= len(text):
+        return message
+    host.archive.setdefault(key, text)
+    return {**message, "content": stub}
