@@ -9,12 +9,13 @@ MODEL :=
 URL :=
 PACKAGE :=
 OUT :=
+ONLY :=
 quote = '$(subst ','\'',$(value $(1)))'
 option = $(if $(value $(2)),$(1)$(call quote,$(2)))
 OPTIONS = $(call option,--server=,SERVER) $(call option,--model=,MODEL) $(call option,--url=,URL) \
 	$(call option,--set=server.package=,PACKAGE) $(call option,--out=,OUT)
 
-.PHONY: setup bench smoke test lint test-engines verify constraints
+.PHONY: setup bench smoke test lint test-engines verify figures perf constraints
 
 setup: .venv/installed
 
@@ -50,6 +51,12 @@ test-engines: .venv/dev
 verify: .venv/dev
 	$(INSTALL) $(if $(PIP_FIND_LINKS),--find-links $(call quote,PIP_FIND_LINKS),--torch-backend cpu) --editable '.[verify]'
 	$(BIN)/pytest -m verify
+
+figures: .venv/dev
+	$(BIN)/python notebooks/execute.py
+
+perf: setup
+	@$(BIN)/python perf/run.py $(ONLY)
 
 constraints: setup
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

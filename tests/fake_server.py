@@ -1,6 +1,5 @@
 """An OpenAI-style server whose tokens are pairs of characters."""
 
-import contextlib
 import json
 import os
 import threading
@@ -22,6 +21,7 @@ class FakeServer:
         """`script(body, number)` may give bytes to send and seconds to sleep, in place of the usual reply."""
         self.__dict__.update(locals())
         self.bodies, self.paths, self.prompts = [], [], []
+        self.hung_up = False
         self.closing = threading.Event()
         self.http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self.http.fake = self
@@ -51,13 +51,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, steps):
         self.send_response(status)
+        self.send_header("Content-Type", "text/event-stream" if self.command == "POST" else "application/json")
         self.end_headers()
-        with contextlib.suppress(OSError):
+        try:
             for step in steps:
                 if isinstance(step, bytes):
                     self.wfile.write(step)
                 elif self.server.fake.closing.wait(step):
                     return
+        except OSError:
+            self.server.fake.hung_up = True
 
     def do_GET(self):
         fake = self.server.fake

@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
+import json
 import os
+import subprocess
+import sys
 import time
 
 import psutil
@@ -41,6 +44,30 @@ def launched(log, **settings):
             yield server, runner.run
         finally:
             runner.run(server.__aexit__())
+
+
+def write_log(path, values):
+    path.write_text("".join(json.dumps(value) + "\n" for value in values))
+    return path
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
+
+
+@contextlib.contextmanager
+def command_with_url(*arguments):
+    """A prefixbench command that prints a URL and runs until it is interrupted."""
+    command = [sys.executable, "-m", "prefixbench", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.terminate()
 
 
 def run(folder, config, **overrides):

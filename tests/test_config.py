@@ -1,6 +1,12 @@
+import json
+from pathlib import Path
+
+import jsonschema
 import pytest
+import yaml
 
 from prefixbench import UserError, hardware
+from prefixbench.config import json_schema
 from prefixbench.experiment import load_experiment, shipped_configs
 
 CLEAN = "server:\n  engine: vllm\nworkload: {kind: react, turns: 3}\nstrategies:\n  - correct\n  - sliding_window:\n"
@@ -81,3 +87,12 @@ def test_an_accelerator_gets_a_larger_workload_unless_the_user_sets_it(monkeypat
     large = load_experiment("six-modes", {"workload.turns": 2}).config.workload
     assert (large.turns, large.conversations) == (2, 8)
     assert small is None or small.conversations == 3
+
+
+def test_the_published_schema_is_current_and_fits_every_shipped_config():
+    schema = json.loads((Path(__file__).parents[1] / "configs" / "schema.json").read_text())
+    assert schema == json_schema(), "run: prefixbench schema > configs/schema.json"
+    for path in shipped_configs().values():
+        jsonschema.validate(yaml.safe_load(path.read_text()), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"workload": {"kind": "react", "turn": 3}}, schema)

@@ -6,22 +6,25 @@ import pytest
 import prefixbench
 from prefixbench import UserError
 from prefixbench.analysis.stats import paired
+from prefixbench.chat import user
 from prefixbench.experiment import load_experiment
 from prefixbench.records import Pass, Record
 from prefixbench.report.content import reports, run_report
 from prefixbench.report.formats import print_reports
-from prefixbench.runner import run_meta
+from prefixbench.runner import Mode, run_meta, server_groups
 from prefixbench.store import Store
 
 SERVER = {"engine": "llamacpp", "model": "m", "device": None, "rankable": False, "notes": [], "details": {}}
+SERVER |= {"template": None, "precision": None}
 DEMO_METRICS = {"ttft": 2.0, "ttft_per_iteration": [2.0, 1.0], "total_time": 3.5, "iterations": 2, "cache_hits": 1}
 DEMO_METRICS |= {"cache_misses": 1, "prompt_tokens": 1000, "completion_tokens": 9, "cached_tokens": 400}
 
 
-def written(folder, waits, scale=1, **changes):
+def written(folder, waits, scale=1, hardware="a", **changes):
     """A run with one arm for each key of `waits`, and a two-turn conversation for each wait."""
     experiment = load_experiment({"strategies": [{"correct": {"label": label}} for label in waits]})
-    with Store(folder, 0, run_meta(experiment)) as store:
+    meta = run_meta(experiment, server_groups(experiment), {experiment.config.workload: "script"}, Mode())
+    with Store(folder, 0, meta | {"notes": []}) as store:
         store.describe_server("server-1", SERVER)
         for arm, conversations in waits.items():
             for number, wait_s in enumerate(conversations):
@@ -30,7 +33,7 @@ def written(folder, waits, scale=1, **changes):
                     fields |= {"prompt_tokens": 100 * scale, "cached_tokens": 80 * turn * scale}
                     fields |= changes if number == 0 else {}
                     store.add(Record(arm=arm, strategy="correct", conversation=f"c{number}", turn=turn, **fields))
-            store.add(Pass(arm=arm, cold="flush"))
+            store.add(Pass(arm=arm, cold="flush", hardware=hardware))
     return prefixbench.load(folder)
 
 
@@ -61,7 +64,7 @@ def test_verdicts(tmp_path):
     waits = {"base": [5, 6, 7], "quick": [1, 2.1, 3], "slow": [9, 10.1, 11], "noisy": [2, 9, 6]}
     report = run_report(written(tmp_path / "a", waits))
     assert [row["verdict"] for row in report.rows] == ["baseline", "faster", "slower", "no clear difference"]
-    assert report.verdict.startswith("quick")
+    assert report.verdicts == ["Use quick: it waits 2.03 s per conversation, 66% less than base."]
     assert run_report(written(tmp_path / "b", {"a": [5, 6], "b": [1, 1]})).rows[1]["verdict"] == "too few to compare"
 
 
@@ -99,6 +102,41 @@ def test_a_damaged_line_and_a_newer_format_are_named(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="upgrade"):
         prefixbench.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("later", "options", "status", "said"),
+    [
+        ([5.1, 5.9, 7], {}, 0, "no clear difference"),
+        ([5.1, 6.1, 7.1], {}, 0, "slower"),
+        ([7, 8.1, 9], {}, 1, "wait 6 → 8.033"),
+        ([5, 6, 7], {"scale": 2}, 1, "uncached tokens 120 → 240"),
+        ([5, 6, 7], {"hardware": "b"}, 1, "unlike hardware"),
+        ([5, 6], {}, 1, "different work"),
+    ],
+)
+def test_two_runs_are_compared_and_a_regression_fails_the_gate(tmp_path, cli, later, options, status, said):
+    written(tmp_path / "before", {"a": [5, 6, 7]})
+    written(tmp_path / "after", {"a": later}, **options)
+    result = cli("report", "before", "after", "--fail-over", 5)
+    assert result.returncode == status
+    assert said in result.stdout + result.stderr
+
+
+def test_a_users_text_is_left_out_unless_asked_for_and_stays_text(tmp_path, cli):
+    def body(secret, *more):
+        return {"messages": [{"role": "system", "content": f"<script>{secret}</script> Be brief."}, user("Hi"), *more]}
+
+    lines = [body("plum"), body("quince", {"role": "assistant", "content": "Hello"}, user("More"))]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    config = {"server": {"model": "weightless"}, "workload": {"path": str(tmp_path / "log.jsonl")}}
+    folder = prefixbench.simulate(config | {"strategies": ["as_recorded"]}, tmp_path / "run")
+    holders = {str(f.relative_to(folder)) for f in folder.rglob("*") if f.is_file() and b"quince" in f.read_bytes()}
+    assert holders == {"text/prompts.jsonl", "text/excerpts.jsonl"}
+    assert (folder / "text").stat().st_mode & 0o077 == 0
+    page = cli("report", folder, "--format", "html", "--text").stdout
+    assert "&lt;script&gt;quince" in page
+    assert "<script" not in page
 
 
 def demo(tmp_path, content, encoding="utf-8"):

@@ -5,11 +5,11 @@ from os.path import commonprefix
 from random import Random
 
 import pytest
+from tokenizers import Tokenizer
 
 from prefixbench import Host, Request, make_strategy
 from prefixbench.chat import estimate_tokens, text_of, tool_call, tool_result, user
-from prefixbench.models import CPU_MODEL, OUR_TEMPLATE, find_model
-from prefixbench.models.prompter import Prompter
+from prefixbench.models import CPU_MODEL, find_model
 from prefixbench.workloads import React
 
 SYSTEM, TASK = {"role": "system", "content": "Be brief."}, user("Do it.")
@@ -63,7 +63,7 @@ def test_conversations_share_only_the_system_prompt_and_tools():
 
 @pytest.mark.parametrize("size", [100, 2000])
 def test_results_have_the_size_asked_for_and_tokenise_like_code(size):
-    tokenizer = Prompter(find_model(CPU_MODEL), OUR_TEMPLATE.read_text()).tokenizer
+    tokenizer = Tokenizer.from_file(str(find_model(CPU_MODEL).path / "tokenizer.json"))
     texts = [text_of(t.inputs[0]) for c in React(turns=30, result_tokens=size).build() for t in c.turns[1:]]
     tokens = sum(len(tokenizer.encode(text)) for text in texts)
     assert tokens / len(texts) == pytest.approx(size, rel=0.2)

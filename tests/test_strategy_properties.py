@@ -15,7 +15,13 @@ from prefixbench.text import Writer
 from prefixbench.workloads.tool_output import CATEGORIES, TOOLS
 
 NAMES = [*STRATEGIES, *COMBINATIONS, "dynamic_system+stabilize", "sliding_window+reduce", "reduce+warm_compaction"]
-NAMES += ["sliding_window+evict", "evict+lcm_compaction", "warm_compaction+stabilize"]
+NAMES += [
+    "sliding_window+evict",
+    "evict+lcm_compaction",
+    "warm_compaction+stabilize",
+    "keep_last_n+prewarm",
+    "tokenpilot+prewarm",
+]
 SMALL = {"tail_messages": 2, "trigger_chars": 300, "target_chars": 200, "batch_turns": 1, "turns": 2, "messages": 3}
 
 

@@ -54,7 +54,9 @@ async def plan_arm(
     load = arm.load.model_copy(
         update={"arrivals": "fixed", "rate_per_s": None, "side_per_s": 0, "concurrency": 1 + arm.load.overlapping}
     )
-    hurried = replace(arm, load=load, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16)
+    hurried = replace(
+        arm, load=load, ask_facts=True, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16
+    )
 
     def watch(line: Line) -> None:
         plan.asks_model |= isinstance(line, Record) and line.kind in ("summary", "estimator")

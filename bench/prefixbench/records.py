@@ -87,7 +87,7 @@ class Scrape(Line, kw_only=True):
     series: dict[str, Any] = {}  # under the server's own, at the arm's start and end
 
 
-class Entry(Line, kw_only=True):
+class Entry(Line, kw_only=True, omit_defaults=True):
     """Where one request's tokens went, in ledger.jsonl. The fields of PARTS add up to `prompt_tokens`."""
 
     number: int

@@ -33,7 +33,10 @@ async def _nothing() -> None:
 async def replay(
     trial: Trial, conversations: Sequence[Conversation], after_turn: Callable[[], Awaitable[None]] = _nothing
 ) -> list[Ending]:
-    """Unless requests overlap, nothing else is sent while `after_turn` runs."""
+    """Gives the conversations whose facts are still to be asked for.
+
+    Unless requests overlap, nothing else is sent while `after_turn` runs.
+    """
     seats = trial.arm.load.seats(len(conversations))
     free_seats: asyncio.LifoQueue[int] = asyncio.LifoQueue()
     for seat in reversed(range(seats)):
@@ -45,8 +48,11 @@ async def replay(
         session = Session(trial, conversation.id, seat, seats)
         late_s = 0.0 if due_s is None else max(0.0, trial.elapsed_s - due_s)
         last_request = await _converse(session, conversation, late_s, floor, after_turn)
-        if conversation.facts:
-            endings.append(Ending(session, conversation, last_request))
+        ending = Ending(session, conversation, last_request)
+        if trial.arm.ask_facts:
+            endings.append(ending)
+        elif conversation.facts:
+            await ending.score()
         free_seats.put_nowait(seat)
 
     try:

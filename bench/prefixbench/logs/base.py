@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from prefixbench.chat import Call, Json, Message, Reply, Request, read_usage, request_tokens, text_of, with_text
+from prefixbench.chat import Call, Json, Message, Reply, Request, estimate_tokens, read_usage, request_tokens, text_of, with_text
 from prefixbench.text import Writer
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -208,4 +208,8 @@ class Transcript:
 @lru_cache(maxsize=256)
 def _stand_in(kind: str, tokens: int) -> str:
     """Stand-ins of one kind begin alike, as the real prompts do."""
-    return Writer(f"{kind} stand-in").prose(tokens)
+    writer, sentences = Writer(f"{kind} stand-in"), []
+    while tokens > 0:
+        sentences.append(writer.sentence())
+        tokens -= estimate_tokens.__wrapped__(sentences[-1])
+    return " ".join(sentences)

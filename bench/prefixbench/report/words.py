@@ -80,6 +80,8 @@ def _price(row: Json, base: Json) -> str:
             words = ", and forgets nothing"
         elif base_kept is not None and kept >= base_kept:
             words = f", and keeps no fewer facts ({least}{kept:.0f}%)"
+        elif base_kept is None:
+            words = f", and keeps {least}{kept:.0f}% of the facts in its prompt"
         else:
             words = f", but keeps {least or 'only '}{kept:.0f}% of the facts in its prompt"
     work, base_work = row["uncached_tokens"], base["uncached_tokens"]
