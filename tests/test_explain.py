@@ -188,6 +188,12 @@ def test_a_reply_that_the_server_held_only_in_part_is_no_fault_of_the_client(tmp
     assert 0 < explanation.requests[1]["reply_tokens"] < 50
 
 
+def test_a_falling_count_on_a_growing_history_points_to_the_servers_template(tmp_path):
+    second = explained(tmp_path, [counted([S, U1], 600, 0), counted([S, U1, A1, U2], 500, 20)]).requests[1]
+    assert (second["cause"], second["unexplained_tokens"]) == ("template", 0)
+    assert second["resent_template_tokens"] > 300
+
+
 def test_the_block_size_is_inferred(tmp_path):
     sizes = [(size, cached) for size in (480, 552, 979) for cached in (0, size // 528 * 528)]
     rows = explained(
@@ -219,7 +225,7 @@ def test_a_lost_prefix_is_unexplained_without_evidence(tmp_path):
     ("request_body", "note"),
     [
         (body([S, U1]), "--enable-prompt-tokens-details"),
-        (counted([U1], 87, 128), "more cached tokens than their prompt"),
+        (counted([U1], 87, 128), "more tokens are cached"),
         (counted([S, U1], 370, 360), "already warm"),
         (counted([S, U1], 100, 0), "cut the prompt"),
     ],

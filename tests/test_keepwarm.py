@@ -61,13 +61,13 @@ def test_it_cannot_see_how_long_a_pause_will_be(tmp_path):
 
 def test_a_handoff_that_outlasts_its_pause_is_abandoned_recorded_and_not_tried_again(tmp_path, fake):
     def script(body, _):
-        if body["max_tokens"] == 50 and len(body["messages"]) % 2 == 0 and not abandoned:
+        if body["max_tokens"] == 50 and "cache_salt" in body and not abandoned:
             abandoned.append(body)
             return [*[event({"content": "a"}), 0.02] * 10_000, DONE]
         return None
 
     abandoned = []
-    config = CONFIG | {"server": {"url": fake(script=script).url, "context": 32768}, "load": {"pause_s": 0.25}}
+    config = CONFIG | {"server": {"url": fake(script=script).url, "context": 32768}, "load": {"pause_s": 0.5}}
     strategy = {"idle_compaction": {"threshold": 0.22, "tail_tokens": 400}}
     workload = {"kind": "recall", "conversations": 1, "turns": 9, "turn_tokens": 1000}
     result = run(tmp_path, config | {"workload": workload, "strategies": [strategy]})

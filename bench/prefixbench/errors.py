@@ -1,4 +1,4 @@
-"""The two failures that reach the user as a message, with no traceback."""
+"""The two failures that reach the user as a message, with no traceback, and words for messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A server, download or measurement failed. Exit status 1."""
+
+
+def several(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> UserError:

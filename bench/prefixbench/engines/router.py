@@ -33,7 +33,7 @@ class Router:
             health_check_interval_secs=86_400,  # SGLang's /health runs a request
             worker_startup_check_interval=1,
             request_timeout_secs=round(config.timeout_s) + 1,
-            log_level="warn",
+            log_level="error",
         )
         self.command = Command([str(python), "-m", f"{module}.launch_router", *arguments, "--worker-urls", *workers])
         self.process = Process(self.command, log, Path(tempfile.mkdtemp(prefix="prefixbench-")))

@@ -19,14 +19,14 @@ class Atif(Format):
         if not transcript.tools:
             transcript.add_stand_in("atif")
         if value.get("continued_trajectory_ref"):
-            self.log.counts["trajectories go on in another file, which is read only if the path includes it"] += 1
+            self.log.counts["A trajectory goes on in another file, which is read only if the path includes it"] += 1
         for nested in value.get("subagent_trajectories") or ():
             self.read(nested)
 
     def _text(self, content: Any) -> str:
         if not isinstance(content, list):
             return as_text(content or "")
-        self.log.counts["images are replaced by a word"] += sum("text" not in part for part in content)
+        self.log.counts["An image is replaced by a word"] += sum("text" not in part for part in content)
         return "\n".join(as_text(part.get("text", "[image]")) for part in content)
 
     def _step(self, step: Json, transcript: Transcript) -> None:

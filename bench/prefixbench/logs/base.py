@@ -11,7 +11,18 @@ from typing import Any
 
 import msgspec
 
-from prefixbench.chat import Call, Json, Message, Reply, Request, estimate_tokens, read_usage, request_tokens, text_of, with_text
+from prefixbench.chat import (
+    Call,
+    Json,
+    Message,
+    Reply,
+    Request,
+    estimate_tokens,
+    read_usage,
+    request_tokens,
+    text_of,
+    with_text,
+)
 from prefixbench.text import Writer
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -159,7 +170,7 @@ class Transcript:
         elif self.calls and self.history and self.history[-1] is self.calls[-1].reply.message:
             self.extend(self.calls[-1], message, time, usage)
         elif not self.history:
-            self.log.counts["replies have no message before them, so they are history but not calls"] += 1
+            self.log.counts["A reply has no message before it, so it is history but not a call"] += 1
             self.add(message, time)
         else:
             request, reply = Request(tuple(self.history), self.tools), Reply({"role": "assistant", "content": ""})
@@ -193,9 +204,7 @@ class Transcript:
         missing = (first.reply.prompt_tokens or 0) - request_tokens(first.request) if first else 0
         if missing < LEAST_STAND_IN_TOKENS:
             return
-        self.log.counts[
-            "conversations lack their system prompt or tools, so a stand-in sized from their usage is sent"
-        ] += 1
+        self.log.counts["A stand-in, sized from recorded usage, replaces a missing system prompt and tools"] += 1
         text = _stand_in(kind, min(missing, MOST_STAND_IN_TOKENS))
         tops: dict[str, Message] = {}
         for call in self.calls:

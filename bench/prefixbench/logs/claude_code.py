@@ -53,7 +53,7 @@ class ClaudeCode(Format):
     def _text(self, content: Any) -> str:
         if not isinstance(content, list):
             return as_text(content or "")
-        self.log.counts["images are replaced by a word"] += sum(block["type"] == "image" for block in content)
+        self.log.counts["An image is replaced by a word"] += sum(block["type"] == "image" for block in content)
         return "\n".join(as_text(block.get("text", f"[{block['type']}]")) for block in content)
 
     def _user_messages(self, content: Any) -> list[Message]:

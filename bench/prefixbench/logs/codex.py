@@ -50,7 +50,7 @@ class Codex(Format):
     def _text(self, content: Any) -> str:
         if not isinstance(content, list):
             return as_text(content or "")
-        self.log.counts["images are replaced by a word"] += sum("image_url" in part for part in content)
+        self.log.counts["An image is replaced by a word"] += sum("image_url" in part for part in content)
         return "\n".join("[image]" if "image_url" in part else as_text(part.get("text", part)) for part in content)
 
     def _message(self, item: Json) -> Message | None:
@@ -72,7 +72,7 @@ class Codex(Format):
             call = function_call(item["call_id"], item.get("name") or kind.removesuffix("_call"), arguments)
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         if kind != "ghost_snapshot":
-            self.log.counts[f"items of the type {kind[:40]} have no chat form, and are left out"] += 1
+            self.log.counts[f"An item of the type {kind[:40]} has no chat form, and is left out"] += 1
         return None
 
     def finish(self) -> None:

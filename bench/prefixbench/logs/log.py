@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from prefixbench.chat import Json
-from prefixbench.errors import UserError
+from prefixbench.errors import UserError, several
 from prefixbench.logs.atif import Atif
 from prefixbench.logs.base import Format, Log
 from prefixbench.logs.claude_code import ClaudeCode
@@ -50,7 +50,7 @@ def read_log(path: str | Path) -> Log:
     if all(call.sent_s is not None for call in log.calls):
         log.calls.sort(key=lambda call: call.sent_s or 0)
     thread([call for call in log.calls if not call.conversation], log)
-    log.notes += [f"{count:,} {sentence}." for sentence, count in log.counts.items() if count]
+    log.notes += [f"{sentence} ({several(count, 'time')})." for sentence, count in log.counts.items() if count]
     return log
 
 
@@ -65,7 +65,7 @@ def _files(given: str | Path, log: Log) -> list[Path]:
         raise UserError(f"{given} does not exist: give a log file, a folder or a glob.")
     inside = [file for match in matches if match.is_dir() for file in sorted(match.rglob("*")) if file.is_file()]
     if others := [file.name for file in inside if file.suffix.lower() not in SUFFIXES]:
-        log.notes.append(f"{len(others)} files are not read, as they are not named like logs: {', '.join(others[:3])}.")
+        log.notes.append(f"Not named like a log, so not read: {several(len(others), 'file')}, such as {others[0]}.")
     logs = [file for file in inside if file.suffix.lower() in SUFFIXES]
     return list(dict.fromkeys([*(match for match in matches if not match.is_dir()), *logs]))
 

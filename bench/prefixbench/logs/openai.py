@@ -33,7 +33,7 @@ class OpenAi(Format):
         if key != "messages" or (body is value and (answered or value.keys() & {"info", "trajectory_format"})):
             self._trajectory(value, value[key])
         elif value.get("error"):
-            self.log.counts["requests had failed when they were logged, and are left out"] += 1
+            self.log.counts["A request that had failed when it was logged is left out"] += 1
         else:
             self.log.calls.append(self._call(value, body))
 

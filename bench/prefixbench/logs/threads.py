@@ -44,7 +44,9 @@ def thread(calls: Sequence[Call], log: Log) -> None:
             shared = len(set(marks[:shared])) + bool(best and mark(best.last.reply.message) in present)
         # Only a conversation that shares a later message can beat one that is contained whole.
         later = marks[shared - 1 :] if contained and best else marks
-        for candidate, _ in Counter(t for each in set(later) for t in dict.fromkeys(holders.get(each, ()))).most_common(4):
+        for candidate, _ in Counter(t for each in set(later) for t in dict.fromkeys(holders.get(each, ()))).most_common(
+            4
+        ):
             if (count := len(candidate.marks & present)) > shared:
                 best, shared = candidate, count
         if best is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from prefixbench.chat import Call, Json
-from prefixbench.errors import UserError
+from prefixbench.errors import UserError, several
 from prefixbench.logs.log import read_log
 from prefixbench.loop import run_loop
 from prefixbench.misses.findings import counted, findings, totals
@@ -73,7 +73,7 @@ def explain(path: str | Path, model: str | None = None, chat_template: str | Pat
         explanation.notes.append(f"Token positions are approximate, and scaled to any recorded usage: {how}.")
     if unknown := sum(entry.cached_tokens is None for entry in explanation.entries):
         explanation.notes.append(
-            f"Cached tokens are not reported for {unknown:,} requests, so the server's part is unknown. "
+            f"Cached tokens are not reported for {several(unknown, 'request')}, so the server's part is unknown. "
             "vLLM needs --enable-prompt-tokens-details, SGLang --enable-cache-report, and a stream include_usage."
         )
     return explanation
@@ -153,15 +153,15 @@ def _doubts(calls: Sequence[Call], entries: Sequence[Entry]) -> list[str]:
     """Signs that the log's own counts cannot be trusted."""
     pairs = list(zip(calls, entries, strict=True))
     signs = {
-        "report more cached tokens than their prompt has, so that server's counts are inflated": sum(
+        "more tokens are cached than the prompt has, so that server's counts are inflated": sum(
             (call.reply.cached_tokens or 0) > entry.prompt_tokens for call, entry in pairs
         ),
-        "hit the cache with text that is new to this log: the cache was already warm, or its counts are inflated": sum(
+        "text that is new to this log was cached: the cache was already warm, or its counts are inflated": sum(
             entry.cause == "first_request" and (entry.cached_tokens or 0) > entry.reusable_tokens + CHANCE_TOKENS
             for entry in entries
         ),
-        "have far fewer tokens than their text needs, so the server seems to have cut the prompt": sum(
+        "far fewer tokens were counted than the text needs, so the server seems to have cut the prompt": sum(
             too_short(call.request, call.reply) for call in calls
         ),
     }
-    return [f"{count:,} requests {sign}." for sign, count in signs.items() if count]
+    return [f"In {several(count, 'request')}, {sign}." for sign, count in signs.items() if count]

@@ -82,7 +82,11 @@ class Ledger:
         scale, cached = prompt / len(tokens), call.reply.cached_tokens
         cached = cached and min(cached, prompt)
         reusable = round(shared * scale)
-        if source >= 0 and shared == self._lengths[source]:
+        extends = source >= 0 and shared == self._lengths[source]
+        shrank = extends and shared < len(tokens) and prompt <= self._server.prompt_tokens_of(source)
+        if shrank:  # by the server's own count, which shows a rewrite that our template does not make
+            reusable = reusable if cached is None else min(reusable, cached)
+        elif extends:
             reusable = min(prompt, self._server.prompt_tokens_of(source))
         elif scale != 1 and cached and abs(reusable - cached) <= SCALING_ERROR * reusable:
             reusable = cached
@@ -106,20 +110,22 @@ class Ledger:
         # A side request with a prompt of its own stands outside its conversation.
         change, sent = None, thread.sent if thread else set()
         if thread and (call.kind in ("turn", "recovery", "prewarm") or not _unrelated(call.request, edits)):
-            change = await self._compare(entry, thread, call.request, tokens, edits)
+            change = await self._compare(entry, thread, call.request, tokens, edits, shrank)
         if call.kind in ("turn", "recovery"):
             sent.update(fingerprint(message) for edit in edits for message in edit.new)
             self._threads[call.conversation] = _Thread(call.request, tokens, call.reply.message, sent)
         return entry, change
 
     async def _compare(
-        self, entry: Entry, thread: _Thread, request: Request, tokens: Tokens, edits: list[Edit]
+        self, entry: Entry, thread: _Thread, request: Request, tokens: Tokens, edits: list[Edit], shrank: bool
     ) -> Change | None:
         """Fills in the client's part."""
         scale, kept = entry.prompt_tokens / len(tokens), common_prefix(thread.tokens, tokens)
         change = None
         if kept < len(thread.tokens) - MERGED_TOKENS:
             change = await self._earliest(thread, request, tokens, edits, kept)
+        elif shrank:
+            change = Change("template", "the messages grew, but the server counted no more tokens", "", "")
         if change:
             fresh = [message for edit in edits for message in _never_sent(edit, thread, request)]
             resent = max(0, entry.new_tokens - round(await self._size(fresh, request, len(tokens)) * scale))

@@ -4,9 +4,9 @@ import sys
 from typing import TYPE_CHECKING
 
 import msgspec
-from rich.padding import Padding
 
 from prefixbench.chat import Json
+from prefixbench.errors import several
 from prefixbench.records import PARTS
 from prefixbench.report.table import Table, arm_table, plain, print_table, terminal
 
@@ -36,14 +36,14 @@ def ledger_table(rows: list[Json]) -> Table | None:
     }
     broken |= {"lost in server": "lost in\nserver", "reply in new": "(reply\nin new)", "rounding": "round-\ning"}
     header = [*(broken.get(name, name).capitalize() for name in columns.values()), "Reuse%"]
-    caption = "The parts add up to the prompt. Reuse% is the share of what was sent before that a cache could reuse."
+    caption = "The parts add up to the prompt. Reuse% is the share of what was sent before that is still reusable."
     return arm_table("Ledger (tokens)", header, rows, cells, caption)
 
 
 def finding_title(finding: Json) -> str:
     seconds = "" if finding["seconds_lost"] is None else f" and {finding['seconds_lost']:.3g} s"
-    loss = f"{finding['tokens_lost']:,} tokens{seconds}"
-    return f"{finding['cause']}: {loss} in {finding['requests']:,} requests of {finding['arm']}"
+    loss = several(finding["tokens_lost"], "token") + seconds
+    return f"{finding['cause']}: {loss} in {several(finding['requests'], 'request')} of {finding['arm']}"
 
 
 def finding_place(finding: Json) -> str:
@@ -69,8 +69,8 @@ def print_explanation(explanation: "Explanation", form: str) -> None:
             f"{side + ':':8}{finding[side]!r}" for side in ("before", "after") if finding["before"] or finding["after"]
         ]
         for line in (finding_place(finding), *quotes, f"Fix: {finding['fix']}"):
-            console.print(Padding(plain(line), (0, 0, 0, 3), expand=False))
+            console.print(plain(f"   {line}"), soft_wrap=True)
         console.print()
     more = [f"{len(findings) - MOST_FINDINGS} smaller findings are in --format json."] * (len(findings) > MOST_FINDINGS)
     for note in (*more, *explanation.notes):
-        console.print(plain(f"- {note}"))
+        console.print(plain(f"- {note}"), soft_wrap=True)
