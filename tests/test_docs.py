@@ -7,11 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 import yaml
 
 import prefixbench
-from prefixbench.cli import app
+from prefixbench.arguments import parser
 from prefixbench.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
@@ -36,8 +35,8 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, cli, 
         name, *arguments = shlex.split(line, comments=True)[1:]
         if "weightless" in line or re.match(r"prefixbench (report|explain) results/[^>]*$", line):
             assert cli(name, *arguments).returncode == 0, line
-        elif ">" not in arguments and arguments[-1:] != ["--ray"]:  # it needs the reader's own server or files
-            typer.main.get_command(app).commands[name].make_context(name, arguments)
+        else:  # it needs the reader's own server or files
+            parser().parse_args([name, *arguments])
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
 

@@ -203,7 +203,7 @@ def test_claude_code_usage_subagents_rewinds_and_a_stand_in(tmp_path):
     log = read_log(write_log(tmp_path / "s.jsonl", lines))
     first, _, helper, last = log.calls
     assert (first.reply.prompt_tokens, first.reply.cached_tokens, first.reply.output_tokens) == (4000, 3000, 7)
-    assert request_tokens(first.request) == pytest.approx(4000, rel=0.02)
+    assert request_tokens(first.request) == pytest.approx(4000, rel=0.05)
     assert list(helper.request.messages) == [user("Helper's task")]
     assert list(last.request.messages[1:]) == [
         user("First"),

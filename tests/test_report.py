@@ -5,7 +5,7 @@ import pytest
 
 import prefixbench
 from prefixbench import UserError
-from prefixbench.analysis.stats import paired
+from prefixbench.analysis.stats import paired, t_quantile
 from prefixbench.chat import user
 from prefixbench.experiment import load_experiment
 from prefixbench.records import Pass, Record
@@ -57,6 +57,7 @@ def test_lateness_counts_as_wait(tmp_path):
 def test_the_interval_is_a_paired_t_interval():
     gap = paired(pd.Series([11.0, 22, 33]), pd.Series([10.0, 20, 30]))
     assert (gap.mean, gap.high) == (2, pytest.approx(2 + 4.302653 / 3**0.5))
+    assert t_quantile(30) == pytest.approx(2.042272, abs=1e-4)
     assert paired(pd.Series([1.0, 2]), pd.Series([1.0, 2, 3])) is None
 
 

@@ -207,13 +207,17 @@ def transcript(message: Message) -> str:
 
 
 PIECE = re.compile(r"[^\W\d_]{1,10}|\d|\n\s*|[^\w\s]{1,3}|_")
+LONG_TEXT_CHARS = 8192  # longer text is counted by sample
 MESSAGE_FRAME_TOKENS = 6  # role and separators
 
 
 @lru_cache(maxsize=1 << 16)
 def estimate_tokens(text: str) -> int:
     """A count that needs no tokenizer, so that workloads and strategies act alike on every model."""
-    return PIECE.subn("", text)[1]
+    if len(text) <= LONG_TEXT_CHARS:
+        return PIECE.subn("", text)[1]
+    sample = "".join(text[start : start + 200] for start in range(0, len(text), len(text) // 12))
+    return PIECE.subn("", sample)[1] * len(text) // len(sample)
 
 
 def message_tokens(message: Message) -> int:

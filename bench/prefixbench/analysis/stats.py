@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
+from statistics import NormalDist
 
 import pandas as pd
 
 LEAST_UNITS = 3
+SERIES_DEGREES = 30  # from here, it is within 0.0001
 TOO_FEW = "too few to compare"
 UNCLEAR = "no clear difference"
 
@@ -26,6 +28,9 @@ class Difference:
 @cache
 def t_quantile(degrees: int) -> float:
     """For a two-sided 95% interval."""
+    if degrees >= SERIES_DEGREES:  # the Cornish-Fisher series, which spares loading scipy
+        z = NormalDist().inv_cdf(0.975)
+        return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 0.975))

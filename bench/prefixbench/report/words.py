@@ -4,6 +4,7 @@ from prefixbench.analysis.tables import Run
 from prefixbench.chat import Json
 from prefixbench.models import WEIGHTLESS
 
+CLOSE_RATIO = 1.1  # of arms this near the fastest, the one that keeps most facts is recommended
 DEMO_NOTES = [
     "The demo does not stream: its TTFT, and so the wait, is the time to the whole reply.",
     "It runs each mode once with no cache reset, and its Hit% leaves out requests that came with no count.",
@@ -53,7 +54,8 @@ def _verdict(rows: list[Json], times_count: bool) -> str:
         return f" at {swept}" if swept and not one_strategy else ""
 
     if better := [row for row in rivals if (row[f"{change}_high"] or 0) < 0]:
-        best = min(better, key=ratio)
+        close = [row for row in better if ratio(row) <= CLOSE_RATIO * min(map(ratio, better))]
+        best = max(close, key=lambda row: (row.get("facts_in_prompt_least_pct") or 0, -ratio(row)))
         base = done[best["baseline"]]
         gain = f"{_amount(best, timed)} per conversation, {1 - ratio(best):.0%} less than {name(base)}"
         return f"Use {name(best)}{where(best)}: it {gain}{_price(best, base)}."
