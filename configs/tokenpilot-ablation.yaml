@@ -1,7 +1,7 @@
 # TokenPilot's parts, batch size and retention signals, and the two workload settings that decide its result.
 # It has many arms, so it uses the weightless model: compare tokens, not times.
 server: {model: weightless, context: 16384}
-workload: {kind: tasks, conversations: 4, tasks: 10, calls: 2, result_tokens: 450, host: per_conversation, seed: 1}
+workload: {kind: tasks, conversations: 3, tasks: 8, calls: 2, result_tokens: 450, host: per_conversation, seed: 1}
 summaries: scripted
 ledger: false
 strategies:

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that it starts quickly."""
 
+import io
 import signal
 import sys
 from argparse import Namespace
@@ -145,6 +146,8 @@ COMMANDS = {command.__name__: command for command in (run, report, explain, simu
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         args = parser().parse_args(sys.argv[1:] or ["--help"])
         COMMANDS[args.command](args)

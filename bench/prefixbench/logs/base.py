@@ -102,9 +102,9 @@ def seconds_of(value: Any) -> float | None:
 
 def with_usage(reply: Reply, usage: Any) -> Reply:
     counts = read_usage(usage or {})
-    if not all(count is None or (type(count) is int and count >= 0) for count in counts):
+    if not all(count is None or (type(count) in (int, float) and count == abs(int(count))) for count in counts):
         raise ValueError("its usage has a count that is not a whole number")
-    reply.prompt_tokens, reply.cached_tokens, reply.output_tokens = counts
+    reply.prompt_tokens, reply.cached_tokens, reply.output_tokens = (None if n is None else int(n) for n in counts)
     return reply
 
 

@@ -54,7 +54,9 @@ class ClaudeCode(Format):
         if not isinstance(content, list):
             return as_text(content or "")
         self.log.counts["An image is replaced by a word"] += sum(block["type"] == "image" for block in content)
-        return "\n".join(as_text(block.get("text", f"[{block['type']}]")) for block in content)
+        return "\n".join(
+            as_text(block.get("text") or "") if block["type"] == "text" else f"[{block['type']}]" for block in content
+        )
 
     def _user_messages(self, content: Any) -> list[Message]:
         blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
@@ -74,7 +76,9 @@ class ClaudeCode(Format):
         if calls := [function_call(b["id"], b["name"], b.get("input")) for b in blocks if b["type"] == "tool_use"]:
             message["tool_calls"] = calls
         if usage := raw.get("usage"):
-            prompt_tokens = sum(usage.get(key) or 0 for key in INPUT_COUNTS)
+            prompt_tokens = (
+                None if usage.get("input_tokens") is None else sum(usage.get(key) or 0 for key in INPUT_COUNTS)
+            )
             usage = {**usage, "prompt_tokens": prompt_tokens, "completion_tokens": usage.get("output_tokens")}
         if raw.get("id") in self._calls:  # one call spans several lines
             thread.extend(self._calls[raw["id"]], message, value.get("timestamp"), usage)

@@ -51,6 +51,9 @@ class IdleCompaction(WarmCompaction):
             self._awaited = None
         self._tokens_at_pause -= sum(map(host.count, self._shown)) - sum(map(host.count, shorter))
 
+    def _tail_budget(self, host: Host) -> int:
+        return super()._tail_budget(host) // (1 if self.tail_tokens else 2)  # for a larger step
+
     async def compact(self, history: list[Message], host: Host) -> Outcome | None:
         start = tail_start(history, host, self._tail_budget(host))
         shorter = [*(_archived(message, host) for message in history[:start]), *history[start:]]
