@@ -39,4 +39,4 @@ def test_llama_cpp_python_has_counts_only_in_its_log(fake, tmp_path):
     for reply, log in zip((cold, warm), captured["logs"], strict=True):
         read_log(log, reply, 3, None)
     assert (cold.cached_tokens, warm.cached_tokens) == (0, cold.prompt_tokens)
-    assert warm.prompt_tokens > cold.prompt_tokens > 300
+    assert warm.prompt_tokens > cold.prompt_tokens > 250

@@ -15,7 +15,7 @@ from prefixbench.engines.install import pins, python_env
 pytestmark = pytest.mark.engines
 PARSERS = {
     "vllm": """
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 validate_parsed_serve_args(make_arg_parser(FlexibleArgumentParser()).parse_args())
 """,

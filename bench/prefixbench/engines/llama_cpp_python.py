@@ -115,7 +115,7 @@ class LlamaCppPython(Engine):
             if not self.config.caching:
                 await self.flush(client)  # no flag stops it from reusing its sequence
             reply = await self._logged_chat(client, body)
-        reply.queue_s = queue_s
+        reply.queue_s, reply.slot = queue_s, 0
         for name in ("ttft_s", "first_chunk_s", "total_s"):
             if (elapsed_s := getattr(reply, name)) is not None:
                 setattr(reply, name, elapsed_s + queue_s)

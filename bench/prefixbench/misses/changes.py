@@ -103,9 +103,9 @@ def options_change(previous: Request, request: Request) -> Change | None:
     return Change("template", f"request option {_listed(keys)}", *texts, replace(request, options=old))
 
 
-def growth(edit: Edit, previous: Request) -> str | None:
-    """What was added to the end of the previous request's last message, if that is the whole edit."""
-    if not edit.same_message or edit.old[0] is not previous.messages[-1]:
+def growth(edit: Edit) -> str | None:
+    """What was added to the end of a message, if that is the whole edit."""
+    if not edit.same_message:
         return None
     before, after = text_of(edit.old[0]), text_of(edit.new[0])
     return after[len(before) :] if len(after) > len(before) and after.startswith(before) else None
@@ -117,7 +117,7 @@ def message_changes(previous: Request, request: Request, edits: list[Edit]) -> I
     system_end = len(split_system(messages)[0])
     for edit in edits:
         at_end = edit.end == len(messages)
-        if (at_end and not edit.old) or growth(edit, previous):
+        if (at_end and not edit.old) or (growth(edit) and edit.old[0] is previous.messages[-1]):
             continue
         if edit.same_message:
             cause, texts = _edited(edit.old[0], edit.new[0], edit.start < system_end)

@@ -201,9 +201,9 @@ def _unrelated(request: Request, edits: list[Edit]) -> bool:
 
 
 def _never_sent(edit: Edit, thread: _Thread, request: Request) -> Sequence[Message]:
-    """An edited message counts as resent."""
+    """An edited message counts as resent, but for what was added at its end."""
     if edit.same_message:
-        added = changes.growth(edit, thread.request)
+        added = changes.growth(edit)
         return [user(added)] if added else []
     if not edit.old and edit.end == len(request.messages):
         return edit.new
