@@ -6,7 +6,7 @@ cases:
     workload: {kind: react, conversations: 3, turns: 7, result_tokens: 90, seed: 1}
     strategies: [correct, dynamic_system, shuffled_tools, dynamic_profile, sliding_window, text_format]
   tasks:
-    workload: {kind: tasks, conversations: 3, tasks: 5, calls: 1, result_tokens: 330, host: per_conversation, seed: 1}
+    workload: {kind: tasks, conversations: 3, tasks: 4, calls: 1, result_tokens: 330, host: per_conversation, seed: 1}
     strategies:
       - correct
       - {tokenpilot: {label: tokenpilot, trigger_chars: 700, target_chars: 400}}

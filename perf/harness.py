@@ -18,6 +18,9 @@ from prefixbench.models import CPU_MODEL
 PREFIXBENCH = Path(sys.executable).with_name("prefixbench")
 TTFT_S = 0.2
 missed: list[str] = []
+# Neither side is to pay for compiling its Python.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["UV_COMPILE_BYTECODE"] = "1"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ def cost(*command: object, tries: int = 1) -> Cost:
 
 def check(what: str, value: float, most: float, detail: str = "") -> None:
     print(f"{what:<52}{value:>9.3g}  (at most {most:g}) {'ok' if value <= most else 'MISSED':<7}{detail}", flush=True)
-    missed.extend([what] * (value > most))
+    if value > most:
+        missed.append(what)
 
 
 def ratio(what: str, ours: float, theirs: float, most: float, unit: str) -> None:

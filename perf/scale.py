@@ -99,6 +99,7 @@ def load(work: Path) -> None:
         process.wait()
     row = prefixbench.load(work / "run").summary().iloc[0]
     detail = f"{row.turns_per_s:.0f} a second, median TTFT error {1000 * (row.ttft_p50_s - 0.5):.1f} ms"
+    detail += ", marked as client-bound" if row.client_bound else ""
     check("512 at once: requests lost of 100,000", 100_000 - row.turns, 0, detail)
     ratio("memory at the end ÷ after a tenth", samples_mb[-2], samples_mb[len(samples_mb) // 10], 1.1, "MB")
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that it starts quickly."""
 
+import gc
 import io
 import signal
 import sys
@@ -145,6 +146,7 @@ COMMANDS = {command.__name__: command for command in (run, report, explain, simu
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # collections would otherwise slow imports, and pause the timing of requests
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -18,6 +18,7 @@ from prefixbench.experiment import Arm, Experiment, load_experiment
 from prefixbench.group import Group
 from prefixbench.guard import without_paths
 from prefixbench.loop import VirtualLoop, run_loop
+from prefixbench.prompts import packed
 from prefixbench.records import Line, Pass
 from prefixbench.server import checked_engine
 from prefixbench.store import Store, portable
@@ -186,8 +187,13 @@ def _identity(arm: Arm) -> object:
 def _digest(conversations: list[Conversation]) -> str:
     digest = hashlib.sha256()
     for conversation in conversations:
-        for part in (replace(conversation, turns=()), *conversation.turns):
-            digest.update(msgspec.json.encode(part))
+        digest.update(msgspec.json.encode(replace(conversation, turns=())))
+        previous = None
+        for turn in conversation.turns:
+            if turn.recorded:  # each request repeats the one before
+                digest.update(msgspec.json.encode(packed(turn.recorded.request, previous)))
+                previous = turn.recorded.request
+            digest.update(msgspec.json.encode(replace(turn, recorded=None)))
     return digest.hexdigest()[:20]
 
 

@@ -69,6 +69,7 @@ def fit(folder: Path) -> Timing:
     server = next(iter(meta["servers"].values()))
     note = (
         f"Times are fitted to {len(rows):,} requests of {server['model']} on {server['engine']}, with up to "
-        f"{prompt.max():,.0f} tokens. TTFT is off by {median:.0%} at the median and {high:.0%} at the 90th percentile."
+        f"{prompt.max():,.0f} tokens. TTFT is off by {median:.0%} at the median and {high:.0%} at the 90th percentile. "
+        "The intervals leave that error out."
     )
     return Timing(_fitted(terms, ttft_s), decode, note)
