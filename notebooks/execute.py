@@ -2,10 +2,12 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from traitlets.config import Config
 
 HERE = Path(__file__).parent
 
@@ -16,6 +18,10 @@ if __name__ == "__main__":
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for the kernel
     for path in sorted(HERE.glob("*.ipynb")):
         notebook = nbformat.read(path, as_version=4)
-        NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": HERE}}).execute()
+        with tempfile.TemporaryDirectory() as sockets:  # no port is opened
+            config = Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}})
+            NotebookClient(
+                notebook, config=config, record_timing=False, resources={"metadata": {"path": HERE}}
+            ).execute()
         if not sys.argv[1:]:
             nbformat.write(notebook, path)
