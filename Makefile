@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
 
 # Only the make command line sets these: URL or MODEL in the environment belongs to something else.
 CONFIG := overview
@@ -24,7 +24,7 @@ setup: .venv/installed
 	@echo "Setting up .venv" >&2
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	@$(INSTALL) --editable .
+	@$(INSTALL) --compile-bytecode --editable .
 	@touch $@
 
 .venv/dev: .venv/installed

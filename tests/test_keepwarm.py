@@ -6,6 +6,7 @@ from fake_server import DONE, event
 from helpers import assistant, by_arm, run, simulate, system
 from prefixbench import Host, Reply, Request, make_strategy
 from prefixbench.chat import text_of, user
+from prefixbench.workloads import Tasks
 
 OPTIONS = {"threshold": 0.25, "tail_tokens": 400}
 KEEPWARM = {"keepwarm": OPTIONS | {"label": "keepwarm"}}
@@ -78,17 +79,16 @@ def test_a_handoff_that_outlasts_its_pause_is_abandoned_recorded_and_not_tried_a
 
 
 def test_archived_results_can_be_recovered():
-    from prefixbench.workloads import Tasks
-
     (conversation,) = Tasks(conversations=1).build()
     strategy, host, history = make_strategy("keepwarm", **OPTIONS), Host(), list(conversation.system)
+    stubs = []
     for turn in conversation.turns:
         history += turn.inputs
         sent = asyncio.run(strategy.prepare(Request(list(history), conversation.tools), host))
         strategy.observe(sent, Reply(turn.reply))
         history.append(turn.reply)
+        stubs += [message for message in sent.messages if text_of(message).startswith("[Removed")]
     originals = {message.get("tool_call_id"): text_of(message) for message in history}
-    stubs = [message for message in sent.messages if text_of(message).startswith("[Removed")]
     assert len(stubs) > 5
     for stub in stubs:
         assert host.archive.recover({"key": text_of(stub).split('"')[1]}) == originals[stub["tool_call_id"]]

@@ -166,7 +166,7 @@ def test_serve_prints_its_url_and_is_recognised_there(tmp_path):
 
 def test_help_imports_nothing_heavy(cli):
     imports = cli("--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    assert "typer" in imports
+    assert "argparse" in imports
     assert not re.search(r"pandas|aiohttp|pydantic|numpy", imports)
 
 

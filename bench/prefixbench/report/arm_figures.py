@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from prefixbench.chat import Json
 from prefixbench.records import PARTS
 from prefixbench.report.content import Report
-from prefixbench.report.style import PART_COLOURS, legend, looks, panels, short
+from prefixbench.report.style import PART_COLOURS, first_of, legend, looks, panels, short
 
 MEASURES = (
     ("wait_s", "wait_s", "Wait per conversation (s)"),
@@ -111,7 +111,8 @@ def sweep(report: Report) -> Figure | None:
     names = dict.fromkeys(curve for panel in curves.values() for curve in panel)
     styles = looks([{"arm": name, "label": name} for name in names] if one_strategy else report.rows)
     shown = list(curves.items())[:MOST_CURVE_PANELS]
-    figure, grid = panels(f"The sweep over {key}", len(shown) * len(measures), len(measures), 2.6)
+    heading = f"The sweep over {key}{first_of(len(shown), len(curves), 'settings')}"
+    figure, grid = panels(heading, len(shown) * len(measures), len(measures), 2.6)
     cells = ((panel, measure) for panel in shown for measure in measures)
     for axes, ((title, lines), (field, change, label)) in zip(grid, cells, strict=True):
         for name, own in lines.items():

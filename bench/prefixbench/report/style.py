@@ -54,6 +54,10 @@ def short(name: str, most_chars: int = 46) -> str:
     return name if len(name) <= most_chars else f"{name[: most_chars // 2]}…{name[-most_chars // 2 + 1 :]}"
 
 
+def first_of(shown: int, count: int, what: str) -> str:
+    return f" (the first {shown} of {count} {what})" if shown < count else ""
+
+
 def panels(title: str, count: int, columns: int, height_in: float, **shared: Any) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = -(-count // columns)

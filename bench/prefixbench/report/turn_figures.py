@@ -12,15 +12,11 @@ from prefixbench.analysis.summary import timed
 from prefixbench.chat import Json
 from prefixbench.records import PARTS
 from prefixbench.report.content import Report
-from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, legend, looks, panels, short
+from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, first_of, legend, looks, panels, short
 
 MOST_PANELS = 12
 MOST_GROUPS = 4
 MOST_MARKS = 200
-
-
-def _of(shown: int, count: int, what: str) -> str:
-    return f" (the first {shown} of {count} {what})" if shown < count else ""
 
 
 def _by_group(report: Report, title: str, unit: str, draw: Callable[[Axes, pd.DataFrame, Json], None]) -> Figure | None:
@@ -30,7 +26,7 @@ def _by_group(report: Report, title: str, unit: str, draw: Callable[[Axes, pd.Da
         return None
     several = len({row["label"] for row in rows}) > 1
     groups = list(dict.fromkeys(row["group"] if several else "" for row in rows))
-    title += _of(MOST_GROUPS, len(groups), "settings")
+    title += first_of(MOST_GROUPS, len(groups), "settings")
     figure, grid = panels(title, min(len(groups), MOST_GROUPS), 2, 2.6)
     requests = timed(report.run.requests)
     turns = dict(iter(requests[requests.kind == "turn"].groupby("arm")))
@@ -82,7 +78,7 @@ def cache_map(report: Report) -> Figure | None:
     arms = [row["arm"] for row in report.rows if row["status"] == "ok" and row["arm"] in entries]
     if not arms:
         return None
-    title = "Each request of the first conversation, token by token" + _of(MOST_PANELS, len(arms), "arms")
+    title = "Each request of the first conversation, token by token" + first_of(MOST_PANELS, len(arms), "arms")
     figure, grid = panels(title, min(len(arms), MOST_PANELS), 3, 1.7 if len(arms) > 3 else 2.4)
     # In a prompt, what the server lost comes before what the client changed, and new text last.
     order = ["cached_tokens", *reversed(list(PARTS)[2:]), "new_tokens"]
@@ -119,7 +115,7 @@ def placement(report: Report) -> Figure | None:
     if known[place].nunique() < 2 or not names:
         return None
     title = f"Which {place} served each request. A mark's shape is its conversation; hollow, the server lost its prefix"
-    figure, grid = panels(title + _of(8, len(names), "arms"), min(len(names), 8), 2, 1.5, sharey=True)
+    figure, grid = panels(title + first_of(8, len(names), "arms"), min(len(names), 8), 2, 1.5, sharey=True)
     for axes, name in zip(grid, names, strict=False):
         own = frames[name].sort_values("number").head(MOST_MARKS)
         lost = [

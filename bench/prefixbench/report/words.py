@@ -58,7 +58,7 @@ def _verdict(rows: list[Json], times_count: bool) -> str:
         best = max(close, key=lambda row: (row.get("facts_in_prompt_least_pct") or 0, -ratio(row)))
         base = done[best["baseline"]]
         gain = f"{_amount(best, timed)} per conversation, {1 - ratio(best):.0%} less than {name(base)}"
-        return f"Use {name(best)}{where(best)}: it {gain}{_price(best, base)}."
+        return f"Use {name(best)}:{where(best)} it {gain}{_price(best, base)}."
     baselines = {name(done[row["baseline"]]) for row in rivals}
     opening = f"Keep {baselines.pop() if len(baselines) == 1 else 'the baseline'}: nothing is clearly better"
     if worse := [row for row in rivals if (row[f"{change}_low"] or 0) > 0]:
