@@ -62,12 +62,8 @@ def test_cold_then_warm(live):
 
 def test_a_fork_reuses_the_common_prefix(live):
     one, other = prompt("b", ending="Left " * 100), prompt("b", ending="Right " * 100)
-    prompter, block = live.server.engine.prompter, live.server.resolved.block_tokens
-    ids = [
-        live.wait(live.server.engine.token_ids(live.server.client, live.server.body(request)))
-        or prompter.tokenizer.encode(prompter.render(request)).ids
-        for request in (one, other)
-    ]
+    block = live.server.resolved.block_tokens
+    ids = [live.wait(live.server.tokens(request)) for request in (one, other)]
     assert live.send(one).prompt_tokens == len(ids[0])
     assert live.send(other).cached_tokens == len(commonprefix(ids)) // block * block
 

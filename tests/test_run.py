@@ -6,13 +6,14 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
 
 import prefixbench
 from conftest import PREFIXBENCH
-from helpers import by_arm, eventually, gone, run
+from helpers import by_arm, eventually, gone, launched, run
 from prefixbench import RunError, UserError
 from prefixbench.store import Store
 
@@ -174,3 +175,13 @@ def test_a_mistake_exits_with_2_and_one_sentence(cli):
     result = cli("run", "six-mode")
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == "prefixbench: Unknown config file or name 'six-mode': did you mean 'six-modes'?\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process that its parent has died")
+def test_a_server_ends_when_its_guard_is_killed(tmp_path):
+    with launched(tmp_path / "log", model="weightless") as (server, _):
+        guard = psutil.Process(server.process.pid)
+        children = guard.children()
+        guard.kill()
+        assert children
+        eventually(lambda: gone(children))

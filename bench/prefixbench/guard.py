@@ -5,6 +5,7 @@ Its standard input is a pipe from the parent, which the system closes when the p
 """
 
 import contextlib
+import ctypes
 import os
 import re
 import shutil
@@ -16,11 +17,18 @@ from pathlib import Path
 
 _PATH = re.compile(r"(?<![\w.…/])(?:file://)?(/[\w.+@~-]+)(?:/[\w.+@~-]+)*/([\w.+@~-]+)")
 GRACE_S = 5
+PR_SET_PDEATHSIG = 1
 
 
 def without_paths(text: str) -> str:
     """Cuts this machine's absolute paths to their last part. Routes such as /v1/models stay."""
     return _PATH.sub(lambda found: f"…/{found[2]}" if os.path.isdir(found[1]) else found[0], text)  # noqa: PTH112
+
+
+def _end_with_guard() -> None:
+    """For when the guard itself is killed, as Ray does on a node that it gives up."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def main(log: str, scratch: str, *command: str) -> int:
@@ -33,6 +41,7 @@ def main(log: str, scratch: str, *command: str) -> int:
                 stderr=subprocess.STDOUT,
                 cwd=scratch,
                 process_group=0,
+                preexec_fn=_end_with_guard,
                 errors="replace",
             )
         except OSError as error:
