@@ -109,6 +109,13 @@ def _held_token(chunk: Json, choice: Json) -> bool:
     return bool(counted or choice.get("token_ids") or (choice.get("logprobs") or {}).get("content"))
 
 
+def count_from_timings(reply: Reply) -> None:
+    """llama.cpp's `timings` hold the counts of a stream that had no usage."""
+    if reply.prompt_tokens is None and "cache_n" in (timings := reply.extras.get("timings") or {}):
+        reply.cached_tokens, reply.output_tokens = timings["cache_n"], timings["predicted_n"]
+        reply.prompt_tokens = timings["cache_n"] + timings["prompt_n"]
+
+
 def error_text(body: Any) -> str:
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
         body = inner

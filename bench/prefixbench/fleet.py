@@ -57,7 +57,7 @@ async def fleet_of(servers: Sequence[Server], config: ServerConfig, router_log: 
         if router:
             await router.process.wait_until(router.ready, config.timeout_s)
         dispatcher = Dispatcher(len(servers), config.routing == "sticky")
-        context, truncates = min(s.context for s in servers), any(s.may_truncate for s in servers)
+        context, truncates = min(s.context for s in servers), any(s.engine.may_truncate for s in servers)
         yield Fleet(servers, dispatcher, router, context, servers[0].slots, truncates)
     finally:
         if router:

@@ -54,6 +54,7 @@ async def plan_arm(
     load = arm.load.model_copy(
         update={"arrivals": "fixed", "rate_per_s": None, "side_per_s": 0, "concurrency": 1 + arm.load.overlapping}
     )
+    # With `ask_facts`, the replay leaves scoring to its caller, which a plan has no use for.
     hurried = replace(
         arm, load=load, ask_facts=True, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16
     )

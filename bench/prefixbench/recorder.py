@@ -14,7 +14,7 @@ from aiohttp import web
 from yarl import URL
 
 from prefixbench.chat import Json, Reply, read_usage
-from prefixbench.client import KEEPALIVE_S, Stream
+from prefixbench.client import KEEPALIVE_S, Stream, count_from_timings
 from prefixbench.console import say
 from prefixbench.engines.process import HOST, free_port
 from prefixbench.errors import UserError
@@ -136,10 +136,7 @@ def _reply(pieces: Pieces, content_type: str, began_at: float) -> Reply:
         for piece, arrived_at in pieces:
             stream.feed(piece, arrived_at)
         reply = stream.finish(time.perf_counter())
-        timings = reply.extras.get("timings") or {}  # llama.cpp gives these even when no usage is asked for
-        if reply.prompt_tokens is None and "cache_n" in timings:
-            reply.cached_tokens, reply.output_tokens = timings["cache_n"], timings["predicted_n"]
-            reply.prompt_tokens = timings["cache_n"] + timings["prompt_n"]
+        count_from_timings(reply)
         return reply
     reply = Reply(error="not a chat completion")
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):

@@ -93,10 +93,6 @@ class Server:
         """None where requests cannot be sent to a slot."""
         return self.resolved.slots if self.engine.has_slots else None
 
-    @property
-    def may_truncate(self) -> bool:
-        return self.engine.may_truncate
-
     async def _launch(self) -> None:
         self.engine.log = self._log
         await self.restart()

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Protocol
 
-from prefixbench.chat import Conversation, Json, Request
+from prefixbench.chat import Conversation, Json, Request, user
 from prefixbench.checks import Checks
 from prefixbench.collector import Collector, Tally
 from prefixbench.config import ServerConfig
@@ -175,7 +175,7 @@ class Live:
                 raise UserError("The server refused to tokenise a request.")
             return found
 
-        can_count = await self.server.tokens(Request([{"role": "user", "content": "x"}]))
+        can_count = await self.server.tokens(Request([user("x")]))
         return Ledger(cache_facts(self.describe()), self.server.engine.prompter, tokenise if can_count else None)
 
     def describe(self) -> Json:

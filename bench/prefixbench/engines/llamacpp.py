@@ -10,7 +10,7 @@ from typing import ClassVar
 from prefixbench import hardware
 from prefixbench.cache_models import Slots
 from prefixbench.chat import Json, Reply, Request, user
-from prefixbench.client import Client
+from prefixbench.client import Client, count_from_timings
 from prefixbench.config import ServerConfig
 from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, flags, seconds
 from prefixbench.engines.install import conda_prefix
@@ -173,8 +173,8 @@ class LlamaCpp(Engine):
         timings = reply.extras.get("timings") or {}
         if reply.cached_tokens is None:
             reply.cached_tokens = timings.get("cache_n")
-        if reply.abandoned and "cache_n" in timings:  # no usage came
-            reply.prompt_tokens, reply.output_tokens = timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
+        if reply.abandoned:
+            count_from_timings(reply)
         reply.prefill_s, reply.decode_s = (seconds(timings.get("prompt_ms")), seconds(timings.get("predicted_ms")))
         reply.slot = 0 if self._slots == 1 else reply.extras.get("__verbose", {}).get("id_slot", body.get("id_slot"))
         return reply
