@@ -290,6 +290,10 @@ def test_a_run_is_explained_from_its_requests_not_from_its_strategys_name(tmp_pa
         "text_format": set(),
     }
     assert explain(tmp_path, "weightless").requests == explain(tmp_path).requests
+    assert "simulated" in explain(tmp_path).notes[0]
+    with (tmp_path / "arms.jsonl").open("a") as passes:
+        passes.write('{"arm": "correct", "status": "failed", "error": "contaminated"}\n')
+    assert "correct failed: contaminated" in explain(tmp_path).notes
     shutil.rmtree(tmp_path / "text")
     assert explain(tmp_path).findings[0]["before"] is None
     with pytest.raises(UserError, match="stored ledger"):

@@ -18,7 +18,7 @@ from prefixbench.misses.server_side import CacheFacts, inferred_block_tokens
 from prefixbench.models import Model, find_model, template_file
 from prefixbench.models.prompter import Dialect, Prompter
 from prefixbench.prompts import calls_of
-from prefixbench.records import Entry, Excerpt, Prompt, Record
+from prefixbench.records import Entry, Excerpt, Pass, Prompt, Record
 from prefixbench.store import read_lines, read_meta
 from prefixbench.truncation import too_short
 
@@ -113,6 +113,9 @@ def placed(prompts: Iterable[Prompt], records: Iterable[Record]) -> Iterable[tup
 def _of_run(folder: Path, prompter: Prompter | None) -> Explanation:
     """The stored ledger, and for the arms that have none, one from the stored prompts."""
     meta, explanation = read_meta(folder), Explanation()
+    if meta["source"] == "simulated":
+        explanation.notes.append("This run is simulated: its cached counts and any times come from a model.")
+    explanation.notes += [f"{each.arm} failed: {each.error}" for each in read_lines(folder, Pass) if each.error]
     if not prompter:
         explanation.add([*read_lines(folder, Entry), *read_lines(folder, Excerpt)])
     done = {(entry.arm, entry.repeat) for entry in explanation.entries}

@@ -101,7 +101,7 @@ def run_notes(run: Run, rows: list[Json]) -> list[str]:
         notes.append(
             f"Arms ran on unlike hardware, and are compared for time only on like: {'; '.join(sorted(machines))}."
         )
-    if any(entries[0].approximate for entries in run.entries.values()):
+    if any(entry.approximate for entries in run.entries.values() for entry in entries):
         notes.append(
             "The ledger's parts are approximate, as the server's tokens are not at hand; its totals are exact."
         )
