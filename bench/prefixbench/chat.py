@@ -11,6 +11,7 @@ Json = dict[str, Any]
 Message = Json
 Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe", "side"]
 CacheUse = Literal["use", "bypass", "wrong_slot"]
+Api = Literal["chat", "responses", "messages"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,9 @@ class Reply:
     slot: int | None = None
     replica: int | None = None
     extras: Json = field(default_factory=dict)  # the stream's other top-level fields
+    script_cached: bool = False  # the cache now holds the scripted reply, as if the model had written it
+    script_tokens: int | None = None  # the length of that reply
+    script_s: float = 0.0  # the time that putting it there took, which no arm pays for
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,7 @@ class Route:
     conversation: str = ""
     seat: int | None = None  # requests with the same seat are pinned to the same slot
     abandon: Callable[[], bool] | None = None  # asked after each token
+    script: Reply | None = None  # the reply to leave in the cache, in place of what the model writes
 
 
 @dataclass(slots=True)
@@ -75,6 +80,8 @@ class Call:
     model: str = ""  # with the options that make a server load it anew
     pause_s: float | None = None  # before it, where a log gives that instead of times
     branched_from: Request | None = None  # on the first call of a conversation that forks another
+    api: Api = "chat"  # the API that the client spoke; `request` is always in chat form
+    server: str | None = None  # the engine that answered, where it is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,7 +213,10 @@ def transcript(message: Message) -> str:
     return "\n".join(lines)
 
 
-PIECE = re.compile(r"[^\W\d_]{1,10}|\d|\n\s*|[^\w\s]{1,3}|_")
+# Scripts that are written without spaces take about a token for each sign: Thai to Myanmar, Khmer, and CJK.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff"
+# Other alphabets than the Latin one have shorter tokens.
+PIECE = re.compile(rf"[A-Za-z]{{1,10}}|\d|\n\s*|[{_UNSPACED}]|[^\w\s]{{1,3}}|_|[^\W\d_{_UNSPACED}]{{1,3}}")
 LONG_TEXT_CHARS = 8192  # longer text is counted by sample
 MESSAGE_FRAME_TOKENS = 6  # role and separators
 

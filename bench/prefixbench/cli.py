@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prefixbench.arguments import parser
-from prefixbench.errors import RunError, UserError
+from prefixbench.errors import RunError, UserError, printable
 
 if TYPE_CHECKING:
     from prefixbench.experiment import Experiment
@@ -147,6 +147,8 @@ COMMANDS = {command.__name__: command for command in (run, report, explain, simu
 
 def main() -> None:
     gc.set_threshold(100_000)  # collections would otherwise slow imports, and pause the timing of requests
+    # A script that starts a command with `&` makes it ignore SIGINT, and SIGTERM ends it by way of SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -159,5 +161,5 @@ def main() -> None:
         sys.stdout = None
         sys.exit(1)
     except (UserError, RunError, OSError) as error:
-        print(f"prefixbench: {error}", file=sys.stderr)
+        print(printable(f"prefixbench: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,7 +1,10 @@
 """The two failures that reach the user as a message, with no traceback, and words for messages."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class UserError(Exception):
@@ -10,6 +13,11 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A server, download or measurement failed. Exit status 1."""
+
+
+def printable(text: str) -> str:
+    """Replaces the control characters with which a server's or a log's text could steer a terminal."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def several(number: int, noun: str) -> str:

@@ -29,6 +29,7 @@ class Record(Line, kw_only=True):
     slot: int | None = None
     replica: int | None = None
     number: int = 0  # its place among the requests of this repeat, in the order of sending
+    round: int = 0  # where arms take turns, each has one or more conversations in each round
     background: bool = False  # it was sent during a pause
     abandoned: bool = False  # it was closed early, as the pause was over
     sent_s: float = 0.0  # since the arm began

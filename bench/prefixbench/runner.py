@@ -20,8 +20,9 @@ from prefixbench.guard import without_paths
 from prefixbench.loop import VirtualLoop, run_loop
 from prefixbench.prompts import packed
 from prefixbench.records import Line, Pass
+from prefixbench.redaction import portable
 from prefixbench.server import checked_engine
-from prefixbench.store import Store, portable
+from prefixbench.store import Store
 from prefixbench.testbed import live_testbed
 from prefixbench.traffic import require_times
 from prefixbench.workloads import Workload

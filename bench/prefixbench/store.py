@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Self, TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -16,7 +16,6 @@ from prefixbench import hardware
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
 from prefixbench.files import replace_file
-from prefixbench.guard import without_paths
 from prefixbench.records import (
     Entry,
     Event,
@@ -30,6 +29,7 @@ from prefixbench.records import (
     Scrape,
     Trajectory,
 )
+from prefixbench.redaction import portable
 
 FORMAT_VERSION = 1
 TEXT = "text"  # the one folder that holds prompts, which only its owner can read
@@ -81,17 +81,6 @@ def _lines(folder: Path, kind: type[L]) -> Iterator[tuple[L, bytes]]:
 
 def read_lines(folder: Path, kind: type[L]) -> list[L]:
     return [line for line, _ in _lines(folder, kind)]
-
-
-def portable(value: Any) -> Any:
-    """A copy that names no absolute path."""
-    if isinstance(value, dict):
-        return {key: portable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [portable(item) for item in value]
-    if isinstance(value, str) and value.startswith("/") and "\n" not in value:
-        return f"…/{Path(value).name}"
-    return without_paths(value) if isinstance(value, str) else value
 
 
 class Store:

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -19,7 +20,7 @@ from prefixbench.experiment import Arm
 from prefixbench.fleet import Fleet, fleet_of
 from prefixbench.guard import without_paths
 from prefixbench.lag import LagMeter
-from prefixbench.misses.explanation import cache_facts, placed
+from prefixbench.misses.explanation import arm_ledger, cache_facts
 from prefixbench.misses.ledger import Ledger
 from prefixbench.plan import Plan
 from prefixbench.prefix import Tokens
@@ -71,9 +72,9 @@ def description(engine: Engine, resolved: Resolved, own: bool) -> Json:
     }
 
 
-async def write_ledger(ledger: Ledger, tally: Tally, task: Task) -> None:
+async def write_ledger(new_ledger: Callable[[], Ledger], tally: Tally, task: Task) -> None:
     try:
-        lines = [line async for line in ledger.lines(placed(tally.prompts, tally.records))]
+        lines = await arm_ledger(new_ledger, tally.prompts, tally.records)
     except UserError as error:
         task.result.warnings.append(f"It has no ledger. {error}")
         return
@@ -168,7 +169,7 @@ class Live:
         for ending in endings:
             await ending.score()
 
-    async def _ledger(self) -> Ledger:
+    async def _ledger(self) -> Callable[[], Ledger]:
         async def tokenise(requests: Sequence[Request]) -> list[Tokens]:
             found = [tokens for request in requests if (tokens := await self.server.tokens(request))]
             if len(found) < len(requests):
@@ -176,7 +177,8 @@ class Live:
             return found
 
         can_count = await self.server.tokens(Request([user("x")]))
-        return Ledger(cache_facts(self.describe()), self.server.engine.prompter, tokenise if can_count else None)
+        facts = cache_facts(self.describe())
+        return partial(Ledger, facts, self.server.engine.prompter, tokenise if can_count else None)
 
     def describe(self) -> Json:
         server, checks = self.server, self.checks

@@ -1,14 +1,15 @@
 """`prefixbench explain`: the ledger of a log or a run folder."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import msgspec
 
-from prefixbench.chat import Call, Json
+from prefixbench.chat import Call, Json, Reply
 from prefixbench.errors import UserError, several
 from prefixbench.logs.log import read_log
 from prefixbench.loop import run_loop
@@ -19,6 +20,7 @@ from prefixbench.models import Model, find_model, template_file
 from prefixbench.models.prompter import Dialect, Prompter
 from prefixbench.prompts import calls_of
 from prefixbench.records import Entry, Excerpt, Pass, Prompt, Record
+from prefixbench.rounds import resent_openings
 from prefixbench.store import read_lines, read_meta
 from prefixbench.truncation import too_short
 
@@ -104,10 +106,25 @@ def cache_facts(server: Json) -> CacheFacts:
     )
 
 
-def placed(prompts: Iterable[Prompt], records: Iterable[Record]) -> Iterable[tuple[Json, Call]]:
-    for record, call in calls_of(prompts, records):
-        if record.kind != "probe":
-            yield {"arm": record.arm, "repeat": record.repeat, "number": record.number, "turn": record.turn}, call
+async def arm_ledger(
+    new_ledger: Callable[[], Ledger], prompts: Iterable[Prompt], records: Iterable[Record]
+) -> list[Entry | Excerpt]:
+    """Accounts for one repeat of an arm. Each round began with a cache that held only the resent openings."""
+    lines: list[Entry | Excerpt] = []
+    openings: list[tuple[Json, Call]] = []
+    for _, pairs in groupby(calls_of(prompts, records), lambda pair: pair[0].round):
+        own = [(_place(record), call) for record, call in pairs if record.kind != "probe"]
+        resent = resent_openings(openings)
+        earlier = {place["number"] for place, _ in resent}
+        lines += [line async for line in new_ledger().lines([*resent, *own]) if line.number not in earlier]
+        for place, call in own:
+            if call.kind == "turn" and place["turn"] == 0:
+                openings.append((place, replace(call, reply=Reply(prompt_tokens=call.reply.prompt_tokens))))
+    return lines
+
+
+def _place(record: Record) -> Json:
+    return {"arm": record.arm, "repeat": record.repeat, "number": record.number, "turn": record.turn}
 
 
 def _of_run(folder: Path, prompter: Prompter | None) -> Explanation:
@@ -130,7 +147,7 @@ def _of_run(folder: Path, prompter: Prompter | None) -> Explanation:
         if not prompts:
             raise UserError(f"{folder} has no text/prompts.jsonl, so only its stored ledger can be shown, not {arm}.")
         facts = cache_facts(meta["servers"][meta["arms"][arm]["server"]])
-        explanation.add(_lines(Ledger(facts, prompter), placed(prompts, records)))
+        explanation.add(run_loop(arm_ledger(partial(Ledger, facts, prompter), prompts, records)))
     if not explanation.entries:
         raise UserError(f"{folder} holds no request that succeeded.")
     return explanation

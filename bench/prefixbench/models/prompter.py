@@ -1,7 +1,6 @@
 """Renders and tokenises a request as a server would, without one."""
 
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 from datetime import date
 from functools import lru_cache
 from operator import add
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from jinja2 import TemplateError
@@ -18,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from prefixbench.chat import PIECE, Json, Message, Request
 from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE, Model
+from prefixbench.models.tokenizer import load_tokenizer, special_token_names
 from prefixbench.prefix import Tokens, as_tokens
 
 Encode = Callable[[list[str]], list[Tokens]]
@@ -76,11 +75,9 @@ class Prompter:
 
     @classmethod
     def of_model(cls, model: Model, template: str, dialect: Dialect) -> Self:
-        tokenizer = _tokenizer(model.path, dialect.uses_transformers)
+        tokenizer = load_tokenizer(model, dialect.uses_transformers)
         marks = [t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special and not t.lstrip]
-        config = model.read("tokenizer_config.json")
-        found = {key: config.get(key) or "" for key in ("bos_token", "eos_token")}
-        names = {key: token["content"] if isinstance(token, dict) else token for key, token in found.items()}
+        names = special_token_names(model)
 
         def encode(texts: list[str]) -> list[Tokens]:
             return [as_tokens(each.ids) for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
@@ -120,22 +117,6 @@ class Prompter:
 
     def count(self, request: Request) -> int:
         return len(self.tokens([request])[0])
-
-
-def _tokenizer(folder: Path, through_transformers: bool) -> Any:
-    if through_transformers:
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that torch is missing
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    else:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 @lru_cache(maxsize=1 << 18)

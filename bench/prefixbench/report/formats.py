@@ -5,6 +5,7 @@ import json
 import sys
 
 from prefixbench.chat import Json
+from prefixbench.errors import printable
 from prefixbench.report.content import Report
 from prefixbench.report.table import markdown_table, markdown_text, plain, print_table, terminal
 
@@ -41,7 +42,9 @@ def _rows(report: Report) -> list[Json]:
 
 def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
 
 
 def _markdown(report: Report) -> str:

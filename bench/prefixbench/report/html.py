@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from prefixbench.analysis.tables import load
+from prefixbench.errors import printable
 from prefixbench.files import replace_file
 from prefixbench.report.content import Report, run_report
 from prefixbench.report.figures import draw, png
@@ -22,7 +23,7 @@ def page(reports: list[Report], images: list[dict[str, bytes]] | None = None) ->
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), command=shlex.join)
     environment.globals.update(title_of=finding_title, place_of=finding_place, most_findings=MOST_FINDINGS)
     sections = list(zip(reports, images or map(_images, reports), strict=True))
-    return environment.get_template("report.html.jinja").render(sections=sections)
+    return printable(environment.get_template("report.html.jinja").render(sections=sections))
 
 
 def write_report(folder: Path) -> Report:

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 from prefixbench.chat import Json
+from prefixbench.errors import printable
 
 WIDTH = 100
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def cell(row: Json, field: str, spec: str = ",.0f", divisor: int = 1) -> str:
 
 def plain(text: str) -> Text:
     """Text that cannot steer a terminal."""
-    return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", text))
+    return Text(printable(text))
 
 
 def terminal() -> Console:
@@ -93,7 +93,7 @@ def print_table(console: Console, table: Table) -> None:
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*|<>\[\]&#~$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*|<>\[\]&#~$]|(?<!\w)_|_(?!\w))", r"\\\1", printable(" ".join(text.split())))
 
 
 def markdown_table(table: Table) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,7 +89,7 @@ class Simulated:
         task.result.cold = "simulated"
         task.result.duration_s = round(trial.elapsed_s, 6) if self._timing else None
         if task.arm.ledger:
-            await write_ledger(Ledger(cache_facts(self.describe()), self._prompter), tally, task)
+            await write_ledger(partial(Ledger, cache_facts(self.describe()), self._prompter), tally, task)
 
     async def send(self, request: Request, route: Route) -> Reply:
         clock, timing = asyncio.get_running_loop().time, self._timing
