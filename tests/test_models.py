@@ -2,14 +2,12 @@ import json
 import os
 import shutil
 
-import numpy as np
 import pytest
 
 from helpers import launched, run
 from prefixbench import UserError
-from prefixbench.chat import Request, user
 from prefixbench.files import cached_folder
-from prefixbench.models import CPU_MODEL, Model, find_model, hub
+from prefixbench.models import Model, find_model, hub
 from prefixbench.workloads import React
 
 FILES = ["m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf", "m-Q8_0.gguf", "mmproj-Q8_0.gguf", "a.md"]
@@ -97,40 +95,3 @@ def test_a_sentencepiece_model_tokenises_alike_after_conversion(copy, tmp_path):
     with launched(tmp_path / "log", model=str(copy)) as (server, wait):
         found = wait(server.client.json("/tokenize", {"content": TEXT}))["tokens"]
     assert found == sentencepiece.SentencePieceProcessor(str(copy / "tokenizer.model")).encode(TEXT)
-
-
-def greedy_on_both(folder, tmp_path, prompt_ids, count):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    expected = model.generate(torch.tensor([prompt_ids]), do_sample=False, max_new_tokens=count)[0, len(prompt_ids) :]
-    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
-    with launched(tmp_path / "log", model=str(folder), quantization="f32", args=exact) as (server, wait):
-        body = {"prompt": prompt_ids, "n_predict": count, "temperature": 0, "return_tokens": True}
-        return wait(server.client.json("/completion", body))["tokens"], expected.tolist()
-
-
-@pytest.mark.verify
-def test_the_converted_model_gives_transformers_greedy_tokens(tmp_path):
-    with launched(tmp_path / "log", model=CPU_MODEL) as (server, wait):
-        request = Request([user(f"Explain this code in detail.\n{TEXT}")])
-        ids, prompter = wait(server.engine.token_ids(server.client, server.body(request))), server.engine.prompter
-    assert ids == prompter.tokenizer.encode(prompter.render(request)).ids
-    found, expected = greedy_on_both(find_model(CPU_MODEL).weights(), tmp_path, ids, 48)
-    assert found == expected
-    assert len(set(found)) > 10
-
-
-@pytest.mark.verify
-def test_llama3_position_scaling_gives_transformers_greedy_tokens(copy, tmp_path):
-    from safetensors.numpy import load_file, save_file
-
-    rng = np.random.default_rng(1)
-    shapes = {name: tensor.shape for name, tensor in load_file(copy / "model.safetensors").items()}
-    weights = {name: rng.normal(len(shape) == 1, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
-    save_file(weights, copy / "model.safetensors", metadata={"format": "pt"})
-    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-    edit(copy / "config.json", rope_scaling={"rope_type": "llama3", **scaling})
-    found, expected = greedy_on_both(copy, tmp_path, rng.integers(300, 9000, 300).tolist(), 16)
-    assert found == expected

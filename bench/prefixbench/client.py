@@ -11,7 +11,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from prefixbench.chat import Json, Reply, read_usage
+from prefixbench.chat import Json, Reply
+from prefixbench.wire.usage import read_usage
 
 NORMAL_FINISHES = ("stop", "length", "tool_calls", "function_call")
 CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=120)

@@ -13,11 +13,12 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from prefixbench.chat import Json, Reply, read_usage
+from prefixbench.chat import Json, Reply
 from prefixbench.client import KEEPALIVE_S, Stream, count_from_timings
 from prefixbench.console import say
 from prefixbench.engines.process import HOST, free_port
 from prefixbench.errors import UserError
+from prefixbench.wire.usage import read_usage
 
 MAX_BODY_BYTES = 512 << 20
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}

@@ -18,12 +18,12 @@ from prefixbench.chat import (
     Reply,
     Request,
     estimate_tokens,
-    read_usage,
     request_tokens,
     text_of,
     with_text,
 )
 from prefixbench.text import Writer
+from prefixbench.wire.usage import read_usage
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 MAX_DEPTH = 64
