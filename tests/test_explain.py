@@ -8,8 +8,8 @@ import pytest
 from helpers import assistant, run, simulate, system, write_log
 from prefixbench import UserError, explain
 from prefixbench.chat import function_tool, tool_call, tool_result, user
+from prefixbench.ledger_lines import PARTS
 from prefixbench.models import find_model
-from prefixbench.records import PARTS
 from prefixbench.text import Writer
 
 RULES = Writer("rules").prose(300)

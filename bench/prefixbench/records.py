@@ -88,43 +88,6 @@ class Scrape(Line, kw_only=True):
     series: dict[str, Any] = {}  # under the server's own, at the arm's start and end
 
 
-class Entry(Line, kw_only=True, omit_defaults=True):
-    """Where one request's tokens went, in ledger.jsonl. The fields of PARTS add up to `prompt_tokens`."""
-
-    number: int
-    conversation: str
-    turn: int
-    kind: Kind
-    prompt_tokens: int
-    reusable_tokens: int
-    cached_tokens: int | None  # where it is unknown, `reusable_tokens` takes its place in the sum
-    new_tokens: int = 0
-    resent_client_tokens: int = 0
-    resent_template_tokens: int = 0
-    rounding_tokens: int = 0
-    lost_tokens: int = 0
-    unexplained_tokens: int = 0
-    reply_tokens: int = 0  # the part of `new_tokens` that a live server would hold, as it had written them
-    cause: str
-    where: str | None = None
-    server_cause: str | None = None
-    evidence: Literal["observed", "inferred"] | None = None
-    server_where: str | None = None
-    ttft_s: float | None = None
-    approximate: bool = False
-
-
-PARTS = {
-    "cached_tokens": "cached",
-    "new_tokens": "new",
-    "resent_client_tokens": "resent: client",
-    "resent_template_tokens": "resent: template",
-    "rounding_tokens": "rounding",
-    "lost_tokens": "lost in server",
-    "unexplained_tokens": "unexplained",
-}
-
-
 class Prompt(Line, kw_only=True, omit_defaults=True):
     """One request, in text/prompts.jsonl, as a change to the previous one of its conversation."""
 
@@ -134,14 +97,6 @@ class Prompt(Line, kw_only=True, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None  # None: as before
     options: dict[str, Any] = {}
     cache: CacheUse = "use"
-
-
-class Excerpt(Line, kw_only=True):
-    """The text at which a request left its predecessor, in text/excerpts.jsonl."""
-
-    number: int
-    before: str
-    after: str
 
 
 class Failure(Line, kw_only=True):

@@ -16,10 +16,9 @@ from prefixbench import hardware
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
 from prefixbench.files import replace_file
+from prefixbench.ledger_lines import Entry, Excerpt
 from prefixbench.records import (
-    Entry,
     Event,
-    Excerpt,
     FactScore,
     Failure,
     Line,

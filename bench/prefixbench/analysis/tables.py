@@ -12,7 +12,8 @@ import pandas as pd
 from prefixbench.analysis import summary
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.chat import Json
-from prefixbench.records import Entry, Event, Excerpt, FactScore, Line, Pass, Record, Scrape
+from prefixbench.ledger_lines import Entry, Excerpt
+from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape
 from prefixbench.store import read_lines, read_meta
 
 # Nullable types, so that an unknown count is never a zero.

@@ -11,6 +11,7 @@ import msgspec
 
 from prefixbench.chat import Call, Json, Reply
 from prefixbench.errors import UserError, several
+from prefixbench.ledger_lines import Entry, Excerpt
 from prefixbench.logs.log import read_log
 from prefixbench.loop import run_loop
 from prefixbench.misses.findings import counted, findings, totals
@@ -19,7 +20,7 @@ from prefixbench.misses.server_side import CacheFacts, inferred_block_tokens
 from prefixbench.models import Model, find_model, template_file
 from prefixbench.models.prompter import Dialect, Prompter
 from prefixbench.prompts import calls_of
-from prefixbench.records import Entry, Excerpt, Pass, Prompt, Record
+from prefixbench.records import Pass, Prompt, Record
 from prefixbench.rounds import resent_openings
 from prefixbench.store import read_lines, read_meta
 from prefixbench.truncation import too_short

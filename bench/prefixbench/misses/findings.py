@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from prefixbench.chat import Json
-from prefixbench.records import PARTS, Entry, Excerpt
+from prefixbench.ledger_lines import PARTS, Entry, Excerpt
 
 Excerpts = Mapping[tuple[str, int, int], Excerpt]
 FIXES = {

@@ -7,12 +7,12 @@ from itertools import islice
 from prefixbench.alignment import Edit, align, fingerprint
 from prefixbench.chat import Call, Json, Message, Request, message_tokens, reasoning_of, request_tokens, text_of, user
 from prefixbench.errors import UserError
+from prefixbench.ledger_lines import Entry, Excerpt
 from prefixbench.misses import changes
 from prefixbench.misses.changes import Change
 from prefixbench.misses.server_side import CacheFacts, ServerSide
 from prefixbench.models.prompter import Prompter
 from prefixbench.prefix import PrefixTree, Tokens, common_prefix
-from prefixbench.records import Entry, Excerpt
 
 Tokenise = Callable[[Sequence[Request]], Awaitable[list[Tokens]]]
 BATCH_REQUESTS = 16

@@ -9,8 +9,8 @@ from typing import Literal
 
 from prefixbench.cache_models import hit_tokens
 from prefixbench.chat import Call
+from prefixbench.ledger_lines import Entry
 from prefixbench.prefix import PrefixTree, Tokens
-from prefixbench.records import Entry
 
 Finding = tuple[str, Literal["observed", "inferred"] | None, str | None]  # cause, evidence, where
 LEAST_BLOCK_TOKENS = 8

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from prefixbench.chat import Json
-from prefixbench.records import PARTS
+from prefixbench.ledger_lines import PARTS
 from prefixbench.report.content import Report
 from prefixbench.report.style import PART_COLOURS, first_of, legend, looks, panels, short
 

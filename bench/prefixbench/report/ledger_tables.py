@@ -7,7 +7,7 @@ import msgspec
 
 from prefixbench.chat import Json
 from prefixbench.errors import several
-from prefixbench.records import PARTS
+from prefixbench.ledger_lines import PARTS
 from prefixbench.report.table import Table, arm_table, plain, print_table, terminal
 
 if TYPE_CHECKING:

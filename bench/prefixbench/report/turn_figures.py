@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from prefixbench.analysis.stats import LEAST_UNITS, t_quantile
 from prefixbench.analysis.summary import timed
 from prefixbench.chat import Json
-from prefixbench.records import PARTS
+from prefixbench.ledger_lines import PARTS
 from prefixbench.report.content import Report
 from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, first_of, legend, looks, panels, short
 
