@@ -82,6 +82,8 @@ class Call:
     branched_from: Request | None = None  # on the first call of a conversation that forks another
     api: Api = "chat"  # the API that the client spoke; `request` is always in chat form
     server: str | None = None  # the engine that answered, where it is known
+    body: Json | None = None  # what the client sent, for the APIs other than chat; its parts are shared between calls
+    utc_offset_s: float | None = None  # of the machine that recorded it, which tells where its midnight falls
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from prefixbench.chat import (
     text_of,
     with_text,
 )
+from prefixbench.errors import several
 from prefixbench.text import Writer
 from prefixbench.wire.usage import read_usage
 
@@ -66,7 +67,9 @@ def clean_message(raw: Any) -> Message:
     if call_ids := raw.get("tool_call_ids"):  # SWE-agent
         message["tool_call_id"] = str(call_ids[0])
     message |= {
-        key: as_text(raw[key]) for key in ("name", "tool_call_id", "reasoning_content", "reasoning") if raw.get(key)
+        key: as_text(raw[key])
+        for key in ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+        if raw.get(key)
     }
     calls = raw.get("tool_calls") or ([{"function": raw["function_call"]}] if raw.get("function_call") else [])
     if calls:
@@ -109,7 +112,26 @@ def with_usage(reply: Reply, usage: Any) -> Reply:
 
 
 @dataclass
+class LeftOut:
+    """Counts what a log holds but its calls do not. It is true if anything could not be read, so no gate may pass."""
+
+    lines: int = 0
+    files: int = 0
+    parts: int = 0  # pieces of prompts, such as an item that has no chat form
+
+    def __bool__(self) -> bool:
+        return bool(self.lines or self.files or self.parts)
+
+    def __str__(self) -> str:
+        counts = {"line": self.lines, "file": self.files, "prompt part": self.parts}
+        return ", ".join(several(count, noun) for noun, count in counts.items() if count)
+
+
+@dataclass
 class Log:
+    server: str | None = None  # the engine to assume for a call that names none
+    template: str | None = None  # the text of that server's chat template
+    left_out: LeftOut = field(default_factory=LeftOut)
     calls: list[Call] = field(default_factory=list)  # one with an empty `conversation` is threaded later
     notes: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # of things that were changed or left out, by sentence

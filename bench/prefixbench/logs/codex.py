@@ -72,6 +72,7 @@ class Codex(Format):
             call = function_call(item["call_id"], item.get("name") or kind.removesuffix("_call"), arguments)
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         if kind != "ghost_snapshot":
+            self.log.left_out.parts += 1
             self.log.counts[f"An item of the type {kind[:40]} has no chat form, and is left out"] += 1
         return None
 

@@ -35,8 +35,13 @@ LOOK_ALIKES = (
 )
 
 
-def read_log(path: str | Path) -> Log:
-    log = Log()
+def read_log(path: str | Path, server: str | None = None, template: str | None = None) -> Log:
+    """Reads the calls of a log.
+
+    `server` names the engine for a log that does not, and `template` is the text of its chat template. Together they
+    decide how a Responses or Messages request becomes chat messages.
+    """
+    log = Log(server, template)
     files = _files(path, log)
     for file in files:
         try:
@@ -44,12 +49,13 @@ def read_log(path: str | Path) -> Log:
         except UserError as error:
             if len(files) == 1:
                 raise
+            log.left_out.files += 1
             log.notes.append(f"{error} The file is left out.")
     if not log.calls:
         raise UserError(f"{path} holds no model call. {' '.join(log.notes[:3])}".strip())
     if all(call.sent_s is not None for call in log.calls):
         log.calls.sort(key=lambda call: call.sent_s or 0)
-    thread([call for call in log.calls if not call.conversation], log)
+    thread(log.calls, log)
     log.notes += [f"{sentence} ({several(count, 'time')})." for sentence, count in log.counts.items() if count]
     return log
 
@@ -100,6 +106,7 @@ def _read_file(path: Path, log: Log) -> None:
                 _feed(reader, pending, bad)
             elif len(pending) >= MOST_UNCLAIMED:
                 break
+    log.left_out.lines += bad.count
     if reader:
         reader.finish()
     elif pending:

@@ -2,10 +2,23 @@
 
 from typing import Any
 
-from prefixbench.chat import Call, Json, Reply, Request
+from prefixbench.chat import CacheUse, Call, Json, Reply, Request
 from prefixbench.logs.base import Format, Transcript, clean_message, clean_tools, seconds_of, with_usage
 
-PROMPT_OPTIONS = ("tool_choice", "chat_template_kwargs", "reasoning_effort")
+PROMPT_OPTIONS = (
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "cache_salt",
+    "lora",
+    "lora_path",
+    "extra_key",
+    "add_generation_prompt",
+    "continue_final_message",
+    "documents",
+)
 ID_KEYS = ("conversation_id", "session_id", "thread_id")
 REQUEST_KEYS = ("response", "stream", "max_tokens", "max_completion_tokens", "temperature")
 HISTORY_KEYS = ("traj", "history", "messages", "trajectory")
@@ -46,7 +59,8 @@ class OpenAi(Format):
         options = {key: body[key] for key in PROMPT_OPTIONS if body.get(key) is not None}
         if not isinstance(options.get("chat_template_kwargs", {}), dict):
             raise ValueError("its chat_template_kwargs is not an object")
-        return Request(messages, self.log.shared(tools or [], clean_tools), options=options)
+        cache: CacheUse = "bypass" if body.get("cache_prompt") is False else "use"
+        return Request(messages, self.log.shared(tools or [], clean_tools), cache=cache, options=options)
 
     def _call(self, value: Json, body: Json) -> Call:
         settings = {**(value.get("model_parameters") or {}), **(value.get("kwargs") or {}), **body}
@@ -56,6 +70,7 @@ class OpenAi(Format):
         reply = with_usage(Reply(), response.get("usage") or value.get("usage") or response.get("raw_usage"))
         if written := (response.get("choices") or [{}])[0].get("message"):
             reply.message = clean_message({"role": "assistant", **written})
+        reply.finish_reason = (response.get("choices") or [{}])[0].get("finish_reason")
         sent_s = seconds_of(value.get("startTime") or value.get("time") or value.get("timestamp"))
         if sent_s is not None and "latency_sec" in value:  # OpenHands stamps the end of the call
             reply.total_s = float(value["latency_sec"])
@@ -68,7 +83,11 @@ class OpenAi(Format):
         places = (value, body, *(each["metadata"] for each in (value, body) if isinstance(each.get("metadata"), dict)))
         conversation = next((str(p[key]) for p in places for key in ID_KEYS if p.get(key) is not None), "")
         context = (body.get("options") or body).get("num_ctx")
-        return Call(conversation, request, reply, sent_s, model=f"{body.get('model') or ''} {context or ''}".strip())
+        model = f"{body.get('model') or ''} {context or ''}".strip()
+        server = value.get("server") or self.log.server
+        return Call(
+            conversation, request, reply, sent_s, model=model, server=server, utc_offset_s=value.get("utc_offset_s")
+        )
 
     def _trajectory(self, value: Json, raw_messages: list[Any]) -> None:
         parts = [str(value[key]) for key in ("id", "instance_id", "task_id", "trial") if value.get(key) is not None]

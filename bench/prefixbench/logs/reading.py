@@ -21,18 +21,18 @@ class BadLines:
     """Names the lines of one file that are left out, and counts them past a point."""
 
     def __init__(self, path: Path, note: Callable[[str], None]) -> None:
-        self._path, self._note, self._count = path, note, 0
+        self._path, self._note, self.count = path, note, 0
         self.first: str | None = None
 
     def add(self, place: str, cause: object) -> None:
-        self._count += 1
+        self.count += 1
         self.first = self.first or f"{place}: {cause}"
-        if self._count <= MOST_NAMED_LINES:
+        if self.count <= MOST_NAMED_LINES:
             self._note(f"{self._path}, {place} is left out: {cause}.")
 
     def close(self) -> None:
-        if self._count > MOST_NAMED_LINES:
-            self._note(f"{self._path}: {self._count - MOST_NAMED_LINES:,} more lines are left out.")
+        if self.count > MOST_NAMED_LINES:
+            self._note(f"{self._path}: {self.count - MOST_NAMED_LINES:,} more lines are left out.")
 
 
 def values(path: Path, bad: BadLines) -> Iterator[tuple[str, Any]]:

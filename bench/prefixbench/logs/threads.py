@@ -33,7 +33,7 @@ def thread(calls: Sequence[Call], log: Log) -> None:
 
     holders: defaultdict[int, deque[_Thread]] = defaultdict(lambda: deque(maxlen=MOST_CANDIDATES))
     by_history: dict[int, tuple[Call, _Thread]] = {}
-    for call in calls:
+    for call in (call for call in calls if not call.conversation):
         marks = list(map(mark, split_system(call.request.messages)[1]))
         present, chain, contained, shared = set(marks), 0, None, 0
         for length, each in enumerate(marks, 1):
