@@ -16,6 +16,7 @@ from prefixbench.models import hub
 
 Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
 WEIGHTLESS = "weightless"
+WEIGHTLESS_MODELS = (WEIGHTLESS, "weightless-window", "weightless-recurrent")
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Apache-2.0, a native tool template, a 262,144-token context, plain attention, and 8 GB in bfloat16.
 ACCELERATOR_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
@@ -33,6 +34,10 @@ class Model:
     @property
     def is_gguf(self) -> bool:
         return self.path.is_file()
+
+    @property
+    def is_weightless(self) -> bool:
+        return is_weightless(self.name)
 
     def read(self, name: str) -> Json:
         path = self.path / name
@@ -104,7 +109,7 @@ class Model:
         """The model as a GGUF file. One that is converted here carries `template`."""
         if self.is_gguf:
             return self.path
-        if self.config.get("model_type") != "llama":
+        if self.config.get("model_type") != "llama" and not self.is_weightless:
             raise UserError(f"Only Llama-architecture models can be converted, unlike {self.name}: use its GGUF file.")
 
         def convert(folder: Path) -> None:
@@ -116,8 +121,14 @@ class Model:
         return cached_folder(self.cache_name(quantization, *filter(None, [template])), convert) / "model.gguf"
 
 
-def default_model(reads_gguf: bool) -> str:
-    if hardware.device() == "cpu":
+def is_weightless(name: str | None) -> bool:
+    """Tells whether the name is that of a generated model, whose answers and times mean nothing."""
+    return name is not None and name.lower() in WEIGHTLESS_MODELS
+
+
+def default_model(reads_gguf: bool, device: str | None = None) -> str:
+    """Names the model for a device, which by default is this machine's."""
+    if (device or hardware.device()) == "cpu":
         return CPU_MODEL
     return ACCELERATOR_GGUF if reads_gguf else ACCELERATOR_MODEL
 
@@ -125,10 +136,10 @@ def default_model(reads_gguf: bool) -> str:
 @cache
 def find_model(name: str) -> Model:
     """Fetches no weights, except for a GGUF repository."""
-    if name.lower() == WEIGHTLESS:
+    if is_weightless(name):
         from prefixbench.models.weightless import weightless_folder
 
-        return Model(WEIGHTLESS, weightless_folder(find_model(CPU_MODEL).path))
+        return Model(name.lower(), weightless_folder(name.lower(), find_model(CPU_MODEL).path))
     path = Path(name).expanduser().absolute()
     if path.is_file():
         with path.open("rb") as file:

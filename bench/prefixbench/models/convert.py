@@ -1,4 +1,4 @@
-"""Writes a Llama-architecture safetensors model as GGUF, without torch."""
+"""Writes a Llama-architecture safetensors model, or a generated one, as GGUF, without torch."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
-from prefixbench.models import Model, Quantization
+from prefixbench.models import Model, Quantization, weightless_gguf
 
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0", "q4_0": "MOSTLY_Q4_0"}
 LLAMA3_SPLIT = (
@@ -24,12 +24,18 @@ PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm", (L
 
 
 def write_gguf(model: Model, target: Path, quantization: Quantization, template: Path | None) -> None:
-    writer = gguf.GGUFWriter(target, "llama", use_temp_file=True)
+    architecture = weightless_gguf.ARCHITECTURES.get(model.config["model_type"], "llama")
+    writer = gguf.GGUFWriter(target, architecture, use_temp_file=True)
     writer.add_name(Path(model.name).name)
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[quantization]])
     _add_shape(writer, model)
     _add_vocabulary(writer, model, template)
-    _add_tensors(writer, model, Type[quantization.upper()])
+    wanted = Type[quantization.upper()]
+    if architecture == "llama":
+        _add_tensors(writer, model, wanted)
+    else:
+        for name, values in weightless_gguf.add_layers(writer, model).items():
+            _add_tensor(writer, name, values.astype(np.float32), wanted)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -54,7 +60,7 @@ def _add_shape(writer: gguf.GGUFWriter, model: Model) -> None:
     writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_dimension_count(int(head_size * config.get("partial_rotary_factor", 1)))
     writer.add_rope_freq_base(theta)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
@@ -126,11 +132,15 @@ def _add_tensors(writer: gguf.GGUFWriter, model: Model, wanted: Type) -> None:
             if count := rotated_heads.get(name.split(".")[-2]):
                 # transformers rotates the two halves of a head; llama.cpp rotates neighbouring pairs.
                 values = values.reshape(count, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-            fits = values.ndim == 2 and values.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0
-            kind = wanted if fits else Type.F32
-            if kind == Type.Q4_0 and not target.startswith("blk."):
-                kind = Type.Q8_0  # the embeddings and the output suffer most from 4 bits
-            writer.add_tensor(target, gguf.quantize(values, kind), raw_dtype=kind)
+            _add_tensor(writer, target, values, wanted)
+
+
+def _add_tensor(writer: gguf.GGUFWriter, name: str, values: NDArray[np.float32], wanted: Type) -> None:
+    fits = values.ndim == 2 and values.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0
+    kind = wanted if fits and "conv1d" not in name else Type.F32  # llama.cpp convolves only 32-bit values
+    if kind == Type.Q4_0 and not name.startswith("blk."):
+        kind = Type.Q8_0  # the embeddings and the output suffer most from 4 bits
+    writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
 
 
 def _floats(stored: LocalTensor) -> NDArray[np.float32]:
