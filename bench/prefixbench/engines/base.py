@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from prefixbench import hardware
-from prefixbench.cache_models import CacheModel
 from prefixbench.chat import Json, Reply, Request
 from prefixbench.client import Client
 from prefixbench.config import ServerConfig
@@ -18,6 +17,7 @@ from prefixbench.engines.process import Command
 from prefixbench.errors import UserError
 from prefixbench.models import Model, default_model, find_model, template_file
 from prefixbench.models.prompter import Dialect, Prompter
+from prefixbench.simulator.caches import CacheModel
 
 Reset = Literal["flush", "salt", "restart", "nonce"]
 SERVED_NAME = "prefixbench"

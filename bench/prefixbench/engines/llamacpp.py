@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import ClassVar
 
 from prefixbench import hardware
-from prefixbench.cache_models import Slots
 from prefixbench.chat import Json, Reply, Request, user
 from prefixbench.client import Client, count_from_timings
 from prefixbench.config import ServerConfig
@@ -17,6 +16,7 @@ from prefixbench.engines.install import conda_prefix
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
 from prefixbench.models.prompter import Dialect
+from prefixbench.simulator.caches import Slots
 
 CONDA_BUILDS = {"cuda": "cuda*", "metal": "*", "cpu": "cpu*"}  # every Apple-silicon build has Metal
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512f": "AVX512"}  # the CPU's name → llama.cpp's

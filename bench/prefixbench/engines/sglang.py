@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from prefixbench.cache_models import Radix
 from prefixbench.chat import Json, Request
 from prefixbench.client import Client
 from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, flags
@@ -16,6 +15,7 @@ from prefixbench.engines.vllm import prompt_fields
 from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE
 from prefixbench.models.prompter import Dialect
+from prefixbench.simulator.caches import Radix
 
 UNUSED_ON_CPU = """cuda-python flash-attn-4 flashinfer-cubin flashinfer-python humming-kernels modelscope
 nvidia-cutlass-dsl nvidia-mathdx nvshmem4py-cu13 py-spy quack-kernels sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe

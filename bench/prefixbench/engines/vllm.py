@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from prefixbench.cache_models import Blocks
 from prefixbench.chat import Json, Reply, Request
 from prefixbench.client import Client
 from prefixbench.engines import metrics
@@ -15,6 +14,7 @@ from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE
 from prefixbench.models.prompter import Dialect
+from prefixbench.simulator.caches import Blocks
 
 # A third party's build, so it is installed only on request, and only as this one file (Linux x86-64).
 THIRD_PARTY_CPU_BUILD = (

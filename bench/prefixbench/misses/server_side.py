@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from prefixbench.cache_models import hit_tokens
 from prefixbench.chat import Call
 from prefixbench.ledger_lines import Entry
-from prefixbench.prefix import PrefixTree, Tokens
+from prefixbench.prefix import PrefixTree, Tokens, hit_tokens
 
 Finding = tuple[str, Literal["observed", "inferred"] | None, str | None]  # cause, evidence, where
 LEAST_BLOCK_TOKENS = 8

@@ -13,6 +13,8 @@ from prefixbench.console import say
 from prefixbench.errors import UserError
 from prefixbench.files import cached_folder
 from prefixbench.models import hub
+from prefixbench.models.shape import ModelShape
+from prefixbench.models.shape_config import shape_of_config
 
 Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
 WEIGHTLESS = "weightless"
@@ -59,6 +61,13 @@ class Model:
     @property
     def has_tokenizer(self) -> bool:
         return (self.path / "tokenizer.json").is_file()
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        try:
+            return shape_of_config(self.config)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UserError(f"Cannot tell the layers of {self.name} from its config.json ({error!r}).") from None
 
     @property
     def needs_checkpoints(self) -> bool:

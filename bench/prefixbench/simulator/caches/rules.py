@@ -1,0 +1,63 @@
+"""The cache rules that differ between versions of a server."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    version: str
+    was_run: bool  # checked against a running server, and not only read in its source
+
+
+@dataclass(frozen=True)
+class VllmRules(Rules):
+    gpu_block_tokens: int
+    saves_prompt_end: bool  # as well as the point one token before it
+    saves_output_state: bool  # at the last block boundary that a finished request's output crossed
+    recent_states: int | None  # a conversation's states beyond this many are the first to be evicted
+
+
+@dataclass(frozen=True)
+class LlamaCppRules(Rules):
+    spacing_flags: tuple[str, ...]
+    saves_periodically: bool  # else at the start of user messages
+    saves_whole_buffer: bool  # else one window, which serves no earlier fork
+
+
+VLLM_0_32 = VllmRules(
+    "vLLM 0.32", was_run=True, gpu_block_tokens=16, saves_prompt_end=False, saves_output_state=False, recent_states=None
+)
+VLLM_0_36 = VllmRules(
+    "vLLM 0.36", was_run=False, gpu_block_tokens=64, saves_prompt_end=True, saves_output_state=True, recent_states=2
+)
+LLAMACPP_B9222 = LlamaCppRules(
+    "llama.cpp b9222",
+    was_run=True,
+    spacing_flags=("--checkpoint-every-n-tokens", "-cpent"),
+    saves_periodically=True,
+    saves_whole_buffer=True,
+)
+LLAMACPP_CURRENT = LlamaCppRules(
+    "current llama.cpp",
+    was_run=False,
+    spacing_flags=("--checkpoint-min-step",),
+    saves_periodically=False,
+    saves_whole_buffer=False,
+)
+VLLM_OFFLOAD = Rules("vLLM's offload tier", was_run=False)
+SGLANG_OFFLOAD = Rules("SGLang's hierarchical cache", was_run=False)
+SGLANG_WINDOW = Rules("SGLang 1.0.1", was_run=True)
+SGLANG_RECURRENT = Rules("SGLang 1.0.1", was_run=False)
+
+
+def vllm_rules(version: str | None) -> VllmRules:
+    """Chooses by a version such as `0.32.0+cpu`. An unknown one gets the newest rules."""
+    found = re.search(r"(\d+)\.(\d+)", version or "")
+    return VLLM_0_32 if found and (int(found[1]), int(found[2])) <= (0, 32) else VLLM_0_36
+
+
+def llamacpp_rules(version: str | None) -> LlamaCppRules:
+    """Chooses by a build such as `b9222-3c585b3`, or a conda package's name. An unknown one gets the newest rules."""
+    found = re.search(r"(?:\bb|llama\.cpp-)(\d{4,})", version or "")
+    return LLAMACPP_B9222 if found and int(found[1]) <= 9222 else LLAMACPP_CURRENT
