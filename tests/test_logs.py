@@ -136,7 +136,7 @@ def test_bad_lines_are_named_and_the_rest_is_read(tmp_path):
     [
         (b'{"input": "a", "output": "b", "session_id": "s"}', "line 1.*flattened"),
         (b'{"name": "package"}', "no known log format"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}', "Anthropic"),
+        (b'[{"role": "user", "content": [{"type": "tool_result"}]}]', "Anthropic.*prefixbench record"),
         (b'{\n "messages": [\n  {"role": "user"},\n  oops\n ]\n}', "line 4"),
         (json.dumps(BODIES[0]).encode("utf-16"), "UTF-8"),
         (b"", "no model call"),
@@ -257,7 +257,7 @@ def test_the_history_is_cut_without_a_tokenizer_too(tmp_path):
 def test_every_sample_imports_or_is_refused_with_its_cause(samples):
     refused = {}
     for path in samples.glob("*/*"):
-        if path.name != "SOURCES.txt" and path.parent.name != "demo-results":
+        if path.name != "SOURCES.txt" and path.parent.name not in ("demo-results", "timings"):
             try:
                 assert conversations(path, conversations=500)[0].turns[0].inputs
             except UserError as error:
@@ -276,5 +276,5 @@ def test_the_samples_check_values(samples):
     assert usage("codex/agtrace-session.jsonl") == counts
     assert usage("openhands/*.json") == [(4812, 0), (5002, 0)]
     notes = " ".join(read_log(samples / "claude-code/edge_cases.jsonl").notes)
-    assert set(re.findall(r"line (\d+)", notes)) == {"10", "11", "13", "14", "15", "16", "18"}
+    assert set(re.findall(r"line (\d+)", notes)) == {"10", "11", "13", "14", "15", "16"}
     assert len(Counter(call.conversation for call in read_log(samples / "tau-bench/*.json").calls)) == 5

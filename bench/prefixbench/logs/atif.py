@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from prefixbench.chat import Json, Message, split_system, tool_result, user
-from prefixbench.logs.base import Format, Transcript, as_text, clean_tools, function_call
+from prefixbench.chat import Json, Message, split_system, tool_result
+from prefixbench.logs.base import Format, Transcript, clean_tools
+from prefixbench.wire.requests.parts import as_text, content_of, function_call, image_part, parts_of, text_part
 
 
 class Atif(Format):
@@ -23,14 +24,8 @@ class Atif(Format):
         for nested in value.get("subagent_trajectories") or ():
             self.read(nested)
 
-    def _text(self, content: Any) -> str:
-        if not isinstance(content, list):
-            return as_text(content or "")
-        self.log.counts["An image is replaced by a word"] += sum("text" not in part for part in content)
-        return "\n".join(as_text(part.get("text", "[image]")) for part in content)
-
     def _step(self, step: Json, transcript: Transcript) -> None:
-        source, text, time = step["source"].lower(), self._text(step.get("message")), step.get("timestamp")
+        source, text, time = step["source"].lower(), _content(step.get("message")), step.get("timestamp")
         results = (step.get("observation") or {}).get("results") or []
         calls = [
             function_call(c["tool_call_id"], c["function_name"], c.get("arguments"))
@@ -55,11 +50,23 @@ class Atif(Format):
             call_id = result.get("source_call_id") or next(iter(unanswered), "")
             if call_id in unanswered:
                 unanswered.remove(call_id)
-                transcript.add(tool_result(call_id, self._text(result.get("content"))))
+                transcript.add(tool_result(call_id, "") | {"content": _content(result.get("content"))})
             elif result.get("content"):
-                loose.append(user(self._text(result["content"])))
+                loose.append({"role": "user", "content": _content(result["content"])})
         for message in (*(tool_result(call_id, "") for call_id in unanswered), *loose):
             transcript.add(message)
+
+
+def _content(content: Any) -> str | list[Json]:
+    return content_of(list(map(_part, parts_of(content))), "\n")
+
+
+def _part(part: Json) -> Json:
+    """An image in a file beside the trajectory is known by its path."""
+    if "text" in part:
+        return text_part(part["text"])
+    path = str((part.get("source") or {}).get("path", ""))
+    return image_part(path) if path.startswith("data:") else text_part(f"[image {path}]")
 
 
 def _replaces_history(step: Json, results: list[Json]) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -23,25 +23,24 @@ from prefixbench.chat import (
     with_text,
 )
 from prefixbench.errors import several
+from prefixbench.logs.look_alikes import USE_RECORD
 from prefixbench.text import Writer
+from prefixbench.wire.requests.parts import as_text, function_call, parts_of
 from prefixbench.wire.usage import read_usage
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+FAILED = "A request that had failed when it was logged is left out"
+FOREIGN_BLOCKS = ("tool_use", "tool_result", "tool-call", "tool-result", "toolCall", "toolRequest", "toolResponse")
 MAX_DEPTH = 64
 LEAST_STAND_IN_TOKENS = 300
 MOST_STAND_IN_TOKENS = 100_000
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def digest(value: Any) -> bytes:
+    return hashlib.sha256(msgspec.json.encode(value)).digest()
 
 
-def function_call(call_id: object, name: object, arguments: Any) -> Json:
-    function = {"name": str(name), "arguments": as_text({} if arguments is None else arguments)}
-    return {"id": str(call_id), "type": "function", "function": function}
-
-
-def _shallow(value: Any) -> Any:
+def checked_depth(value: Any) -> Any:
     level = [value]
     for _ in range(MAX_DEPTH):
         nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
@@ -50,15 +49,22 @@ def _shallow(value: Any) -> Any:
     raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
 
 
+def _without_cache_mark(part: Json) -> Json:
+    return {key: value for key, value in part.items() if key != "cache_control"}
+
+
 def clean_message(raw: Any) -> Message:
     """Only the keys that a server reads."""
     if not isinstance(raw, dict) or str(raw.get("role")).lower() not in ROLES:
         raise ValueError(f"a message has none of the roles {', '.join(ROLES)}")
+    if "parts" in raw and "content" not in raw:
+        raise ValueError(f"a message has parts in place of content; {USE_RECORD}")
     content = raw.get("content")
     if isinstance(content, list):
-        content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in _shallow(content)]
-        if any(part["type"] in ("tool_use", "tool_result") for part in content):
-            raise ValueError("it has Anthropic's tool blocks, not OpenAI's tool calls")
+        # A client moves its cache marks with each request, and they are no part of the prompt.
+        content = [_without_cache_mark(part) for part in parts_of(checked_depth(content))]
+        if any(part["type"] in FOREIGN_BLOCKS for part in content):
+            raise ValueError(f"it has Anthropic's or an agent's own tool blocks, but is no request; {USE_RECORD}")
         if not all(isinstance(part.get("text", ""), str) for part in content):
             raise ValueError("a content part's text is not a string")
     elif content is not None:
@@ -72,8 +78,10 @@ def clean_message(raw: Any) -> Message:
         if raw.get(key)
     }
     calls = raw.get("tool_calls") or ([{"function": raw["function_call"]}] if raw.get("function_call") else [])
+    if isinstance(calls, str):  # as Hermes Agent's database holds them
+        calls = json.loads(calls)
     if calls:
-        named = ((call.get("id") or f"call{n:05}", call["function"]) for n, call in enumerate(calls))
+        named = ((call.get("id") or f"call{n:05}", call.get("function") or call) for n, call in enumerate(calls))
         message["tool_calls"] = [function_call(call_id, f["name"], f.get("arguments")) for call_id, f in named]
     if message["role"] == "function":
         message |= {"role": "tool", "tool_call_id": "call00000"}
@@ -83,7 +91,7 @@ def clean_message(raw: Any) -> Message:
 
 
 def clean_tools(raw: Any) -> tuple[Json, ...]:
-    tools = _shallow((json.loads(raw) if isinstance(raw, str) and raw else raw) or [])
+    tools = checked_depth((json.loads(raw) if isinstance(raw, str) and raw else raw) or [])
     wrapped = tuple(tool if "function" in tool else {"type": "function", "function": tool} for tool in tools)
     if not all(isinstance(tool["function"]["name"], str) for tool in wrapped):
         raise ValueError("a tool has no name")
@@ -135,16 +143,28 @@ class Log:
     calls: list[Call] = field(default_factory=list)  # one with an empty `conversation` is threaded later
     notes: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)  # of things that were changed or left out, by sentence
+    identities: dict[int, Hashable] = field(default_factory=dict)  # by the id of a call; equal ones count once
+    stored_responses: dict[str, list[Json]] = field(default_factory=dict)  # the items that each response id stands for
+    forked_from: dict[str, str] = field(default_factory=dict)  # for each Codex session, the first of its family
     _names: Counter[str] = field(default_factory=Counter)
-    _pool: dict[bytes, Any] = field(default_factory=dict)
+    _pool: dict[tuple[object, bytes], Any] = field(default_factory=dict)
 
     def unique(self, name: str) -> str:
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name}#{self._names[name]}"
 
+    def identify(self, call: Call, identity: Hashable) -> None:
+        """Notes what tells a call from all others, so that a copy of it can be found."""
+        self.identities[id(call)] = identity
+
+    def note_unread(self, kinds: Iterable[str]) -> None:
+        for kind in kinds:
+            self.left_out.parts += 1
+            self.counts[f"A part of a prompt, {kind[:40]}, has no chat form or is not in the log, and is left out"] += 1
+
     def shared(self, raw: Any, clean: Callable[[Any], Any]) -> Any:
         """One object for all equal values, since each request of a log repeats its history."""
-        key = hashlib.sha256(msgspec.json.encode(raw)).digest()
+        key = clean, digest(raw)
         if key not in self._pool:
             self._pool[key] = clean(raw)
         return self._pool[key]
@@ -180,28 +200,36 @@ class Transcript:
     def add(self, message: Message, time: Any = None) -> None:
         """A message that no call of this log wrote."""
         self.history.append(message)
-        self._advance(time)
+        self.advance(time)
 
-    def _advance(self, time: Any) -> None:
+    def advance(self, time: Any) -> None:
         if (time_s := seconds_of(time)) is not None:
             self._time_s = max(time_s, self._time_s or time_s)
 
-    def take(self, message: Message, time: Any = None, usage: Any = None) -> None:
+    def take(self, message: Message, time: Any = None, usage: Any = None) -> Call | None:
+        """Adds any message, and gives the call that it begins. Assistant messages in a row are one reply."""
         if message["role"] != "assistant":
             self.add(message, time)
         elif self.calls and self.history and self.history[-1] is self.calls[-1].reply.message:
             self.extend(self.calls[-1], message, time, usage)
-        elif not self.history:
+        else:
+            return self.begin_call(message, time, usage)
+        return None
+
+    def begin_call(self, message: Message, time: Any, usage: Any) -> Call | None:
+        if not self.history:
             self.log.counts["A reply has no message before it, so it is history but not a call"] += 1
             self.add(message, time)
-        else:
-            request, reply = Request(tuple(self.history), self.tools), Reply({"role": "assistant", "content": ""})
-            call = Call(self.id, request, reply, self._time_s or seconds_of(time), pause_s=self.pause_s)
-            self.extend(call, message, time, usage)
-            self.history.append(reply.message)
-            self.calls.append(call)
-            self.log.calls.append(call)
-            self.pause_s = None
+            return None
+        request, reply = Request(tuple(self.history), self.tools), Reply({"role": "assistant", "content": ""})
+        sent_s = self._time_s or seconds_of(time)
+        call = Call(self.id, request, reply, sent_s, pause_s=self.pause_s, server=self.log.server)
+        self.extend(call, message, time, usage)
+        self.history.append(reply.message)
+        self.calls.append(call)
+        self.log.calls.append(call)
+        self.pause_s = None
+        return call
 
     def extend(self, call: Call, more: Message, time: Any, usage: Any) -> None:
         """Adds to a reply that is logged in several pieces."""
@@ -216,7 +244,7 @@ class Transcript:
                 message[key] = "\n".join(filter(None, texts))
             else:
                 message[key] = value
-        self._advance(time)
+        self.advance(time)
         if self._time_s is not None and call.sent_s is not None:
             call.reply.total_s = self._time_s - call.sent_s
 

@@ -1,11 +1,14 @@
 """Claude Code's session files: a tree of lines, with Anthropic's content blocks."""
 
+from collections import defaultdict
 from typing import Any
 
-from prefixbench.chat import Call, Json, Message, tool_result, user
-from prefixbench.logs.base import Format, Log, Transcript, as_text, function_call
-
-INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+from prefixbench.chat import Call, Json, Message
+from prefixbench.logs.base import Format, Log, Transcript, digest
+from prefixbench.logs.claude_attachments import attachment_blocks
+from prefixbench.logs.other_apis import chat_usage
+from prefixbench.wire.requests.messages import MessagesConverter
+from prefixbench.wire.requests.parts import content_of, parts_of
 
 
 class ClaudeCode(Format):
@@ -15,6 +18,10 @@ class ClaudeCode(Format):
         # For each line: its thread, that thread's history, and how long it was after the line.
         self._lines: dict[str, tuple[Transcript, list[Message], int]] = {}
         self._calls: dict[str, Call] = {}
+        self._seen: set[bytes] = set()
+        # Attachments wait here, since none may stand between a tool call and its result.
+        self._attached: defaultdict[Transcript, list[Message]] = defaultdict(list)
+        self._converter = MessagesConverter()
 
     @staticmethod
     def claims(value: Json) -> bool:
@@ -27,74 +34,82 @@ class ClaudeCode(Format):
     def read(self, value: Json) -> None:
         kind, uuid = value["type"], str(value.get("uuid"))
         parent = self._lines.get(str(value.get("parentUuid") or value.get("logicalParentUuid")))
-        if kind not in ("user", "assistant") and "uuid" not in value:
+        if (kind not in ("user", "assistant") and "uuid" not in value) or self._is_repeat(value):
             return
         thread = parent[0] if parent else self._thread(uuid if value.get("isSidechain") else "")
         if value.get("subtype") == "compact_boundary":
             thread.history = []
+            self._attached[thread].clear()
         elif kind == "assistant":
             self._assistant(value, thread)
         elif kind == "user":
             messages = self._user_messages(value["message"]["content"])
-            if parent and messages and messages[0]["role"] == "user":
-                _rewind(thread, *parent[1:])
+            if messages and messages[0]["role"] == "user":
+                if parent and _rewind(thread, *parent[1:]):
+                    self._attached[thread].clear()
+                self._add_attached(thread)
             for message in messages:
                 thread.add(message, value.get("timestamp"))
-        elif parent:  # a line that the model never sees only passes its parent on
-            self._lines[uuid] = parent
-            return
+        else:
+            if kind == "attachment" and (blocks := attachment_blocks(value["attachment"])):
+                self._attached[thread] += self._user_messages(blocks)
+            if parent:  # a line that is not yet in the history only passes its parent on
+                self._lines[uuid] = parent
+                return
         self._lines[uuid] = thread, thread.history, len(thread.history)
+
+    def _is_repeat(self, value: Json) -> bool:
+        if "uuid" not in value:
+            return False
+        line = digest([value.get(key) for key in ("uuid", "type", "message", "attachment")])
+        is_repeat = line in self._seen
+        self._seen.add(line)
+        return is_repeat
 
     def _thread(self, key: str) -> Transcript:
         if key not in self._threads:
             self._threads[key] = Transcript(self.log, f"{self.name}-subagent" if key else self.name)
         return self._threads[key]
 
-    def _text(self, content: Any) -> str:
-        if not isinstance(content, list):
-            return as_text(content or "")
-        self.log.counts["An image is replaced by a word"] += sum(block["type"] == "image" for block in content)
-        return "\n".join(
-            as_text(block.get("text") or "") if block["type"] == "text" else f"[{block['type']}]" for block in content
-        )
-
     def _user_messages(self, content: Any) -> list[Message]:
-        blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        results = [block for block in blocks if block["type"] == "tool_result"]
-        others = [block for block in blocks if block["type"] != "tool_result"]
-        messages = [tool_result(str(block["tool_use_id"]), self._text(block.get("content"))) for block in results]
-        return messages + ([user(self._text(others))] if others else [])
+        messages = self._converter.user(content)
+        return [message | {"content": content_of(parts_of(message["content"]), "\n")} for message in messages]
+
+    def _add_attached(self, thread: Transcript) -> None:
+        for message in self._attached.pop(thread, ()):
+            thread.add(message)
 
     def _assistant(self, value: Json, thread: Transcript) -> None:
-        raw = value["message"]
+        raw, time = value["message"], value.get("timestamp")
         if raw.get("model") == "<synthetic>":
             return
-        blocks = raw["content"] if isinstance(raw["content"], list) else [{"type": "text", "text": raw["content"]}]
-        message: Message = {"role": "assistant", "content": self._text([b for b in blocks if b["type"] == "text"])}
-        if thoughts := [block["thinking"] for block in blocks if block.get("thinking")]:
-            message["reasoning_content"] = "\n".join(thoughts)
-        if calls := [function_call(b["id"], b["name"], b.get("input")) for b in blocks if b["type"] == "tool_use"]:
-            message["tool_calls"] = calls
-        if usage := raw.get("usage"):
-            prompt_tokens = (
-                None if usage.get("input_tokens") is None else sum(usage.get(key) or 0 for key in INPUT_COUNTS)
-            )
-            usage = {**usage, "prompt_tokens": prompt_tokens, "completion_tokens": usage.get("output_tokens")}
-        if raw.get("id") in self._calls:  # one call spans several lines
-            thread.extend(self._calls[raw["id"]], message, value.get("timestamp"), usage)
+        message, usage = self._converter.assistant(raw["content"]), chat_usage(raw.get("usage"))
+        message_id = raw.get("id")
+        if message_id in self._calls:  # one call spans several lines
+            thread.extend(self._calls[message_id], message, time, usage)
             return
-        thread.take(message, value.get("timestamp"), usage)
-        if raw.get("id") and thread.calls:
-            self._calls[raw["id"]] = thread.calls[-1]
+        self._add_attached(thread)
+        call = thread.begin_call(message, time, usage) if message_id else thread.take(message, time, usage)
+        if call and message_id:
+            self._calls[message_id] = call
+        if call and (message_id or "uuid" in value):
+            # Some servers number their messages from 1, so the id alone does not show a repeat.
+            self.log.identify(call, digest([message_id or value["uuid"], call.request.messages[-1], message]))
 
     def finish(self) -> None:
+        self.log.note_unread(self._converter.unread)
         for key, thread in self._threads.items():
             thread.add_stand_in("claude subagent" if key else "claude")
 
 
-def _rewind(thread: Transcript, history: list[Message], length: int) -> None:
-    """Goes back to an earlier line, as after an edited prompt. Results of parallel calls hang off any of them."""
+def _rewind(thread: Transcript, history: list[Message], length: int) -> bool:
+    """Goes back to an earlier line, as after an edited prompt, and tells whether that changed the history.
+
+    Results of parallel calls hang off any of them.
+    """
     while length < len(history) and history[length]["role"] == "tool":
         length += 1
-    if history is not thread.history or length < len(history):
-        thread.history = history[:length]
+    if history is thread.history and length == len(history):
+        return False
+    thread.history = history[:length]
+    return True

@@ -7,32 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from prefixbench.chat import Json
-from prefixbench.errors import UserError, several
+from prefixbench.errors import UserError, several, unknown
 from prefixbench.logs.atif import Atif
 from prefixbench.logs.base import Format, Log
 from prefixbench.logs.claude_code import ClaudeCode
 from prefixbench.logs.codex import Codex
+from prefixbench.logs.look_alikes import USE_RECORD, agents_own_file, unknown_format
 from prefixbench.logs.mlperf import MessageLines
 from prefixbench.logs.openai import OpenAi
+from prefixbench.logs.pi import Pi
 from prefixbench.logs.reading import BadLines, values
+from prefixbench.logs.repeats import drop_repeated_calls, without_copies
 from prefixbench.logs.sharegpt import ShareGpt
 from prefixbench.logs.threads import thread
+from prefixbench.wire.requests.rules import RULES
 
-FORMATS: tuple[type[Format], ...] = (Atif, ClaudeCode, Codex, ShareGpt, OpenAi, MessageLines)
-SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj", ".log", ".gz"}
+FORMATS: tuple[type[Format], ...] = (Atif, ClaudeCode, Codex, Pi, ShareGpt, OpenAi, MessageLines)
+SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj", ".log", ".gz", ".zst"}
 MOST_UNCLAIMED = 1000  # values to look at before giving up on a file
-LOOK_ALIKES = (
-    ({"messages_display"}, "its conversations are flattened text, with no messages"),
-    ({"input", "output", "session_id"}, "it is an LMCache trace, whose prompts are flattened text, with no messages"),
-    (
-        {"thread_id", "type"},
-        "it is the event stream of `codex exec --json`, which has no prompts; use the rollout file",
-    ),
-    ({"hash_ids"}, "it is a trace of block hashes, which `simulate` and workload.path take as one file"),
-    ({"custom_id", "response"}, "it holds a batch's results, not its requests"),
-    ({"source", "action"}, "it is an OpenHands event stream, not what the model saw; use the completion logs"),
-    ({"prompt"}, "its prompts are flattened text, with no messages"),
-)
+BANNER_KEYS = {"level", "msg", "logger", "banner", "version"}  # of a JSON line that a program prints as it starts
 
 
 def read_log(path: str | Path, server: str | None = None, template: str | None = None) -> Log:
@@ -41,8 +34,10 @@ def read_log(path: str | Path, server: str | None = None, template: str | None =
     `server` names the engine for a log that does not, and `template` is the text of its chat template. Together they
     decide how a Responses or Messages request becomes chat messages.
     """
+    if server is not None and server not in RULES:
+        raise unknown("server", server, RULES)
     log = Log(server, template)
-    files = _files(path, log)
+    files = without_copies(_files(path, log), log)
     for file in files:
         try:
             _read_file(file, log)
@@ -53,6 +48,7 @@ def read_log(path: str | Path, server: str | None = None, template: str | None =
             log.notes.append(f"{error} The file is left out.")
     if not log.calls:
         raise UserError(f"{path} holds no model call. {' '.join(log.notes[:3])}".strip())
+    drop_repeated_calls(log)
     if all(call.sent_s is not None for call in log.calls):
         log.calls.sort(key=lambda call: call.sent_s or 0)
     thread(log.calls, log)
@@ -100,8 +96,11 @@ def _read_file(path: Path, log: Log) -> None:
     with closing(BadLines(path, log.notes.append)) as bad:
         for place, value in _objects(path, bad):
             pending.append((place, value))
+            if not reader and (cause := agents_own_file(value)):
+                raise UserError(f"{path} cannot be imported: {cause}.")
             if not reader and (kind := next((kind for kind in FORMATS if kind.claims(value)), None)):
                 reader = kind(log, path.name.partition(".json")[0].removesuffix(".traj"))
+                pending[:-1] = [each for each in pending[:-1] if not _is_banner(each[1])]
             if reader:
                 _feed(reader, pending, bad)
             elif len(pending) >= MOST_UNCLAIMED:
@@ -110,10 +109,15 @@ def _read_file(path: Path, log: Log) -> None:
     if reader:
         reader.finish()
     elif pending:
-        known = (cause for _, value in pending[:5] for keys, cause in LOOK_ALIKES if keys <= value.keys())
-        raise UserError(f"{path}, {pending[0][0]} cannot be imported: {next(known, 'it is in no known log format')}.")
+        cause = unknown_format([value for _, value in pending[:5]])
+        raise UserError(f"{path}, {pending[0][0]} cannot be imported: {cause}.")
     if len(log.calls) == calls_before:
-        raise UserError(f"{path} holds no model call" + (f" ({bad.first})." if bad.first else "."))
+        raise UserError(f"{path} holds no model call" + (f" ({bad.first})." if bad.first else f": {USE_RECORD}."))
+
+
+def _is_banner(value: Json) -> bool:
+    is_flat = not any(isinstance(field, dict | list) for field in value.values())
+    return is_flat and bool(value.keys() & BANNER_KEYS) and "uuid" not in value
 
 
 def _feed(reader: Format, pending: list[tuple[str, Json]], bad: BadLines) -> None:

@@ -1,26 +1,19 @@
-"""OpenAI-style requests and trajectories. One file may hold both, so each value is judged by itself."""
+"""Requests in any of the three APIs, and OpenAI-style trajectories. Each value of a file is judged by itself."""
 
-from typing import Any
+from typing import Any, get_args
 
-from prefixbench.chat import CacheUse, Call, Json, Reply, Request
-from prefixbench.logs.base import Format, Transcript, clean_message, clean_tools, seconds_of, with_usage
+from prefixbench.chat import Api, Call, Json, Reply, Request
+from prefixbench.logs.base import FAILED, Format, Transcript, clean_message, clean_tools, digest, seconds_of, with_usage
+from prefixbench.logs.other_apis import chat_choice, chat_request, chat_usage, kept_body, store_response
+from prefixbench.wire.requests.convert import api_of, cache_use, session_of
+from prefixbench.wire.requests.parts import cache_options
 
-PROMPT_OPTIONS = (
-    "tool_choice",
-    "parallel_tool_calls",
-    "response_format",
-    "chat_template_kwargs",
-    "reasoning_effort",
-    "cache_salt",
-    "lora",
-    "lora_path",
-    "extra_key",
-    "add_generation_prompt",
-    "continue_final_message",
-    "documents",
-)
 ID_KEYS = ("conversation_id", "session_id", "thread_id")
-REQUEST_KEYS = ("response", "stream", "max_tokens", "max_completion_tokens", "temperature")
+BODY_KEYS = ("body", "request", "request_body")
+# With one of these, a last assistant message is the start of the reply, and not the end of a trajectory.
+REQUEST_KEYS = """response stream max_tokens max_completion_tokens temperature top_p stop response_format
+continue_final_message add_generation_prompt cache_prompt""".split()
+SESSION_KEYS = ("info", "trajectory_format", "system_prompt")
 HISTORY_KEYS = ("traj", "history", "messages", "trajectory")
 
 
@@ -29,80 +22,109 @@ def _is_messages(value: Any) -> bool:
 
 
 def _body(value: Json) -> Json:
-    return next((value[key] for key in ("body", "request", "request_body") if isinstance(value.get(key), dict)), value)
+    """Gives the request in a logged call, which may be wrapped twice."""
+    for _ in range(2):
+        value = next((value[key] for key in BODY_KEYS if isinstance(value.get(key), dict)), value)
+    return value
+
+
+def _response(value: Json) -> Json:
+    response: Json = value["response"] if isinstance(value.get("response"), dict) else {}
+    return response.get("body") or response
+
+
+def _api(value: Json, body: Json) -> Api | None:
+    for api in get_args(Api):
+        if value.get("api") == api:
+            return api  # type: ignore[no-any-return]
+    if str(value.get("url")).endswith("/embeddings"):
+        return None
+    return "messages" if _response(value).get("type") == "message" else api_of(body)
+
+
+def _is_trajectory(value: Json) -> bool:
+    """Tells whether a value with messages at its top is a whole conversation, and not one request."""
+    last = value["messages"][-1]
+    is_prefill = value.keys() & REQUEST_KEYS or last.get("prefix") or last.get("partial")
+    answered = str(last.get("role")).lower() == "assistant" and not is_prefill
+    return answered or bool(value.keys() & SESSION_KEYS) or isinstance(value.get("session"), dict)
 
 
 class OpenAi(Format):
     @staticmethod
     def claims(value: Json) -> bool:
-        return any(_is_messages(_body(value).get(key)) for key in HISTORY_KEYS)
+        body = _body(value)
+        return any(_is_messages(body.get(key)) for key in HISTORY_KEYS) or _api(value, body) == "responses"
 
     def read(self, value: Json) -> None:
         body = _body(value)
         key = next((key for key in HISTORY_KEYS if _is_messages(body.get(key))), None)
-        if key is None:
-            raise ValueError("it has no chat messages")
-        answered = str(body[key][-1].get("role")).lower() == "assistant" and not body.keys() & REQUEST_KEYS
-        if key != "messages" or (body is value and (answered or value.keys() & {"info", "trajectory_format"})):
+        if key and (key != "messages" or (body is value and _is_trajectory(value))):
             self._trajectory(value, value[key])
-        elif value.get("error"):
-            self.log.counts["A request that had failed when it was logged is left out"] += 1
+            return
+        api = _api(value, body)
+        if api is None or (api != "responses" and key is None):
+            raise ValueError("it has no chat messages")
+        if value.get("error") or _response(value).get("error"):
+            self.log.counts[FAILED] += 1
         else:
-            self.log.calls.append(self._call(value, body))
+            self._add_call(value, body, api)
 
     def _request(self, raw_messages: list[Any], body: Json) -> Request:
-        if isinstance(body.get("system"), str):
+        if body.get("system"):
             raw_messages = [{"role": "system", "content": body["system"]}, *raw_messages]
         messages = tuple(self.log.shared(message, clean_message) for message in raw_messages)
         # With emulated function calling, OpenHands logs tools that it describes in the prompt instead.
-        tools = None if "raw_messages" in body else body.get("tools") or body.get("functions")
-        options = {key: body[key] for key in PROMPT_OPTIONS if body.get(key) is not None}
-        if not isinstance(options.get("chat_template_kwargs", {}), dict):
-            raise ValueError("its chat_template_kwargs is not an object")
-        cache: CacheUse = "bypass" if body.get("cache_prompt") is False else "use"
-        return Request(messages, self.log.shared(tools or [], clean_tools), cache=cache, options=options)
+        raw_tools = None if "raw_messages" in body else body.get("tools") or body.get("functions")
+        tools = self.log.shared(raw_tools or [], clean_tools)
+        return Request(messages, tools, cache=cache_use(body), options=cache_options(body))
 
-    def _call(self, value: Json, body: Json) -> Call:
+    def _add_call(self, value: Json, body: Json, api: Api) -> None:
+        server = value["server"] if isinstance(value.get("server"), str) else self.log.server
         settings = {**(value.get("model_parameters") or {}), **(value.get("kwargs") or {}), **body}
-        request = self._request(body["messages"], settings)
-        response = value["response"] if isinstance(value.get("response"), dict) else {}
-        response = response.get("body") or response
-        reply = with_usage(Reply(), response.get("usage") or value.get("usage") or response.get("raw_usage"))
-        if written := (response.get("choices") or [{}])[0].get("message"):
-            reply.message = clean_message({"role": "assistant", **written})
-        reply.finish_reason = (response.get("choices") or [{}])[0].get("finish_reason")
-        sent_s = seconds_of(value.get("startTime") or value.get("time") or value.get("timestamp"))
-        if sent_s is not None and "latency_sec" in value:  # OpenHands stamps the end of the call
-            reply.total_s = float(value["latency_sec"])
-            sent_s -= reply.total_s
-        for name, key in (("ttft_s", "completionStartTime"), ("total_s", "endTime")):
-            if sent_s is not None and (moment_s := seconds_of(value.get(key))):
-                setattr(reply, name, moment_s - sent_s)
-            elif value.get(name) is not None:
-                setattr(reply, name, float(value[name]))
+        settings |= settings.get("extra_body") or {}  # a client library sends these as fields of the body
+        if api == "chat":
+            kept, request = None, self._request(body["messages"], settings)
+        else:
+            kept = kept_body(settings, self.log)
+            request = chat_request(kept, api, server, self.log)
+        reply, sent_s = _reply(value)
         places = (value, body, *(each["metadata"] for each in (value, body) if isinstance(each.get("metadata"), dict)))
-        conversation = next((str(p[key]) for p in places for key in ID_KEYS if p.get(key) is not None), "")
+        named = (str(place[key]) for place in places for key in ID_KEYS if place.get(key) is not None)
+        conversation = next(named, None) or session_of(body, api) or ""
         context = (body.get("options") or body).get("num_ctx")
         model = f"{body.get('model') or ''} {context or ''}".strip()
-        server = value.get("server") or self.log.server
-        return Call(
-            conversation, request, reply, sent_s, model=model, server=server, utc_offset_s=value.get("utc_offset_s")
-        )
+        call = Call(conversation, request, reply, sent_s, model=model, api=api, server=server, body=kept)
+        if value.get("utc_offset_s") is not None:
+            call.utc_offset_s = float(value["utc_offset_s"])
+        if kept and api == "responses":
+            store_response(kept, _response(value), reply.message, self.log)
+        self.log.calls.append(call)
+        if sent_s is not None or _response(value).get("id"):  # without either, an equal request may be a retry
+            prompt = hash((*map(id, request.messages), id(request.tools)))
+            rest = digest([request.options, request.cache, reply, _response(value).get("id")])
+            self.log.identify(call, (sent_s, conversation, model, prompt, rest))
 
     def _trajectory(self, value: Json, raw_messages: list[Any]) -> None:
         parts = [str(value[key]) for key in ("id", "instance_id", "task_id", "trial") if value.get(key) is not None]
         raw_messages = [raw for raw in raw_messages if raw.get("role") != "exit"]  # mini-swe-agent's last word
+        # Hermes Agent keeps the messages that it took out of the history, but not the requests that held them.
+        self.log.note_unread("an inactive message" for raw in raw_messages if raw.get("active") == 0)
+        raw_messages = [raw for raw in raw_messages if raw.get("active") != 0]
         messages = list(map(clean_message, raw_messages))
         transcript = Transcript(self.log, "-".join([self.name, *parts]), clean_tools(value.get("tools")))
-        if isinstance(value.get("system"), str):
-            transcript.add({"role": "system", "content": value["system"]})
+        session = value["session"] if isinstance(value.get("session"), dict) else value
+        if value.get("system"):
+            transcript.add(clean_message({"role": "system", "content": value["system"]}))
+        elif session.get("system_prompt") and not any(message["role"] == "system" for message in messages[:1]):
+            transcript.add(clean_message({"role": "system", "content": session["system_prompt"]}))
         for raw, message in zip(raw_messages, messages, strict=True):
             extra = raw.get("extra") or {}
             if raw.get("is_demo"):
                 transcript.add(message)
             else:
                 usage = raw.get("usage") or (extra.get("response") or {}).get("usage")
-                transcript.take(message, raw.get("timestamp") or extra.get("timestamp"), usage)
+                transcript.take(message, raw.get("timestamp") or extra.get("timestamp"), chat_usage(usage))
         # SWE-agent's steps say how long each action took, and what was really sent for it.
         steps = value.get("trajectory") if "history" in value else None
         for number, (call, step) in enumerate(zip(transcript.calls, steps or (), strict=False)):
@@ -114,3 +136,23 @@ class OpenAi(Format):
             self.log.calls.append(Call(transcript.id, Request(tuple(transcript.history), transcript.tools), Reply()))
         elif not transcript.tools:
             transcript.add_stand_in("trajectory")
+
+
+def _reply(value: Json) -> tuple[Reply, float | None]:
+    """Gives the reply of a logged call, and the time at which its request was sent."""
+    response = _response(value)
+    usage = response.get("usage") or value.get("usage") or response.get("raw_usage")
+    reply, choice = with_usage(Reply(), chat_usage(usage)), chat_choice(response)
+    if choice.get("message"):
+        reply.message = clean_message({"role": "assistant", **choice["message"]})
+    reply.finish_reason = str(choice["finish_reason"]) if choice.get("finish_reason") else None
+    sent_s = seconds_of(value.get("startTime") or value.get("time") or value.get("timestamp"))
+    if sent_s is not None and "latency_sec" in value:  # OpenHands stamps the end of the call
+        reply.total_s = float(value["latency_sec"])
+        sent_s -= reply.total_s
+    for name, key in (("ttft_s", "completionStartTime"), ("total_s", "endTime")):
+        if sent_s is not None and (moment_s := seconds_of(value.get(key))):
+            setattr(reply, name, moment_s - sent_s)
+        elif value.get(name) is not None:
+            setattr(reply, name, float(value[name]))
+    return reply, sent_s

@@ -3,7 +3,8 @@
 import json
 
 from prefixbench.chat import Json, Message, tool_result
-from prefixbench.logs.base import Format, Transcript, as_text, clean_tools, function_call
+from prefixbench.logs.base import Format, Transcript, clean_tools
+from prefixbench.wire.requests.parts import as_text, function_call
 
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "chatgpt": "assistant", "assistant": "assistant"}
 ROLES |= {"bard": "assistant", "bing": "assistant", "system": "system"}
