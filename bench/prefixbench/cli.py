@@ -120,7 +120,7 @@ def agent(args: Namespace) -> None:
 
 def record(args: Namespace) -> None:
     from prefixbench.loop import run_loop
-    from prefixbench.recorder import record as keep_recording
+    from prefixbench.proxy.recorder import record as keep_recording
 
     url = _experiment({}, args).config.server.url
     with suppress(KeyboardInterrupt):  # the way to end it

@@ -6,9 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     field_validator,
     model_validator,
 )
@@ -18,6 +16,7 @@ from prefixbench.settings import Settings
 from prefixbench.workloads import React, Workload
 
 EngineName = Literal["llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx", "openai"]
+AtOnce = Annotated[int, Field(ge=1, le=10_000)]
 _OUR_FLAGS = ("--host", "--port")
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token", "-hft")
 
@@ -36,15 +35,15 @@ class ServerConfig(Settings):
     """With `url`, the engine is recognised from the server's answers."""
     model: str | None = None
     """A Hub id, a local folder or GGUF file, or `weightless`. With `url`, the name that the server uses."""
-    context: Annotated[int, Field(ge=512)] | None = None
+    context: Annotated[int, Field(ge=512, le=20_000_000)] | None = None
     """Tokens that one conversation may use."""
-    slots: PositiveInt | None = None
+    slots: AtOnce | None = None
     """Requests served at once. For llama.cpp, the default is the run's highest `load.concurrency`."""
     caching: bool = True
     """False turns prefix caching off, as a control."""
-    cache_tokens: PositiveInt | None = None
+    cache_tokens: Annotated[int, Field(ge=1, le=10_000_000_000)] | None = None
     """Capacity of the cache, with all other tiers off."""
-    host_cache_mib: NonNegativeInt | None = None
+    host_cache_mib: Annotated[int, Field(ge=0, le=100_000_000)] | None = None
     """llama.cpp's cache of slot states in host memory. 0 turns it off."""
     quantization: Quantization = "q8_0"
     """Precision of a GGUF file that prefixbench converts."""
@@ -58,7 +57,7 @@ class ServerConfig(Settings):
     """By default, a free one."""
     url: str | None = None
     """Attach to this server instead of launching one."""
-    replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[tuple[str, ...], Field(min_length=1)] = 1
+    replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] = 1
     """How many copies of the server to launch, or the URLs of running ones."""
     router: Literal["vllm-router", "sglang-router"] | None = None
     """Launch this router before the replicas. With none, prefixbench dispatches by itself."""
@@ -70,7 +69,7 @@ class ServerConfig(Settings):
     """Whether the cache of the server at `url` may be flushed."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """Fields added to every request. A null removes the field."""
-    timeout_s: PositiveFloat = 900.0
+    timeout_s: Annotated[float, Field(gt=0, le=10_000_000)] = 900.0
     """The longest wait for a token, or for the server to start."""
 
     @field_validator("engine", "quantization", mode="before")
@@ -116,7 +115,9 @@ class ServerConfig(Settings):
     @field_validator("args")
     @classmethod
     def _safe_args(cls, args: tuple[str, ...]) -> tuple[str, ...]:
-        for flag in (arg.split("=")[0].replace("_", "-") for arg in args):
+        # A flag and its value may have been written as one string.
+        for word in " ".join(args).split():
+            flag = word.partition("=")[0].replace("_", "-")
             # argparse accepts abbreviations, such as --hos.
             if len(flag) > 3 and any(ours.startswith(flag) for ours in _OUR_FLAGS):
                 raise ValueError(f"remove {flag}: launched servers listen on loopback, at server.port.")
@@ -128,7 +129,7 @@ class ServerConfig(Settings):
 class LoadConfig(Settings):
     arrivals: Literal["fixed", "poisson", "recorded"] = "fixed"
     """When a conversation starts: as another ends, at random, or at the time in its log."""
-    concurrency: PositiveInt | None = None
+    concurrency: AtOnce | None = None
     """Conversations in progress at once. By default 1 with `fixed` arrivals, and otherwise any number."""
     rate_per_s: PositiveFloat | None = None
     """Conversations that start each second, with `poisson` arrivals."""
@@ -140,7 +141,7 @@ class LoadConfig(Settings):
     """The pause before each turn after the first. By default `scripted` with `recorded` arrivals, else 0."""
     speedup: PositiveFloat = 1.0
     """Divides recorded start times and scripted pauses."""
-    side_per_s: NonNegativeFloat = 0.0
+    side_per_s: Annotated[float, Field(ge=0, le=10_000)] = 0.0
     """Unrelated requests each second, at random times, which compete for the cache."""
     side_tokens: Annotated[int, Field(ge=1, le=2_000_000)] = 500
     """The size of each."""
@@ -181,7 +182,7 @@ class Config(Settings):
     load: LoadConfig = LoadConfig()
     summaries: Literal["real", "scripted"] = "real"
     """`scripted` sends and times each summary and estimator request, then uses a stand-in for its output."""
-    summary_tokens: PositiveInt = 150
+    summary_tokens: Annotated[int, Field(ge=1, le=2_000_000)] = 150
     """The output length of those requests when they are scripted."""
     ask_facts: bool = False
     """After timing, ask the model for each planted fact."""

@@ -3,8 +3,9 @@
 import copy
 import itertools
 import json
+import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,16 @@ from prefixbench import hardware
 from prefixbench.chat import Json
 from prefixbench.config import Config, LoadConfig, ServerConfig
 from prefixbench.errors import UserError, unknown
+from prefixbench.guard import HIDDEN, without_paths
+from prefixbench.limits import check_sizes
+from prefixbench.redaction import without_keys
 from prefixbench.strategies import StrategySpec, with_option
 from prefixbench.workloads import Workload
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_DEPTH = 32
 MAX_CONFIG_VALUES = 100_000
+MAX_CONFIG_CHARS = 16 << 20  # with each alias written out
 MAX_ARMS = 10_000
 
 
@@ -33,7 +38,7 @@ class Arm:
     workload: Workload
     strategy: StrategySpec
     load: LoadConfig
-    point: Json  # its case, and the swept keys with their values here
+    point: Json  # its case, and the swept keys with their values here, keys hidden
     scripted_summary_tokens: int | None
     ask_facts: bool
     ledger: bool = True
@@ -73,6 +78,7 @@ def load_experiment(source: str | Path | Json, overrides: Mapping[str, Any] | No
             if len(arms) >= MAX_ARMS:
                 raise UserError(f"The sweep has more than {MAX_ARMS:,} arms: split it.")
             arms[arm.name] = arm
+    check_sizes((arm.workload for arm in arms.values()), config.repeats)
     return Experiment(name, config if config.cases else _validate(_with(raw, overrides)), list(arms.values()))
 
 
@@ -85,13 +91,17 @@ def _arms(case: str | None, raw: Json, fixed: Collection[str]) -> Iterator[Arm]:
     sweep = {key: values for key, values in _validate(raw).sweep.items() if key not in fixed}
     if "repeats" in sweep:
         raise UserError("'repeats' cannot be swept: set it once.")
+    if math.prod(map(len, sweep.values())) > MAX_ARMS:
+        raise UserError(f"The sweep has more than {MAX_ARMS:,} arms: split it.")
     endings = [key.rsplit(".", 1)[-1] for key in sweep]
     shown = endings if len(set(endings)) == len(endings) else list(sweep)
-    for values in itertools.product(*sweep.values()):
-        point = dict(zip(sweep, values, strict=True))
-        config = _validate(_with({**raw, "sweep": {}}, point))
-        suffix = "".join(f" {key}={_brief(value)}" for key, value in zip(shown, values, strict=True))
+    public_sweep = [_public_values(key, values) for key, values in sweep.items()]
+    for values, public in zip(itertools.product(*sweep.values()), itertools.product(*public_sweep), strict=True):
+        config = _validate(_with({**raw, "sweep": {}}, dict(zip(sweep, values, strict=True))))
+        point = dict(zip(sweep, public, strict=True))
+        suffix = "".join(f" {key}={_brief(value)}" for key, value in zip(shown, public, strict=True))
         for strategy in map(StrategySpec.parse, config.strategies):
+            strategy = replace(strategy, label=without_paths(strategy.label))  # a label lists the options
             yield Arm(
                 name=(f"{case}/" if case else "") + strategy.label + suffix,
                 server=config.server,
@@ -105,6 +115,15 @@ def _arms(case: str | None, raw: Json, fixed: Collection[str]) -> Iterator[Arm]:
             )
 
 
+def _public_values(key: str, values: list[Any]) -> list[Any]:
+    """Gives a sweep's values as they may be shown. Those that differ only in a hidden key are numbered instead."""
+    public = [without_keys(value, (key,)) for value in values]
+    if len(set(map(repr, public))) == len(set(map(repr, values))):
+        return public
+    pairs = enumerate(zip(values, public, strict=True), 1)
+    return [value if value == shown else f"{HIDDEN}{number}" for number, (value, shown) in pairs]
+
+
 def _brief(value: object) -> str:
     if isinstance(value, str):
         return "/".join(Path(value).parts[-2:]) if value.startswith("/") else value
@@ -114,6 +133,8 @@ def _brief(value: object) -> str:
 def _with(raw: Json, changes: Mapping[str, Any]) -> Json:
     raw = copy.deepcopy(raw)
     for key, value in changes.items():
+        if key.count(".") > MAX_CONFIG_DEPTH:
+            raise UserError(f"The key '{key[:40]}…' has more than {MAX_CONFIG_DEPTH} levels.")
         section, _, rest = key.partition(".")
         if section == "strategies" and rest:
             raw[section] = with_option(_validate(raw).strategies, rest, value)
@@ -166,6 +187,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     """Like yaml.safe_load, but a repeated key is an error, and so is a document that would exhaust memory."""
     try:
         pending = [(node, 0)] if (node := yaml.compose(text, yaml.SafeLoader)) else []
+        chars = 0
         for _ in range(MAX_CONFIG_VALUES):
             if not pending:
                 return yaml.safe_load(text)
@@ -176,7 +198,11 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
                 pending += [(child, depth + 1) for child in node.value]
             elif isinstance(node, yaml.MappingNode):
                 _refuse_repeats([key for key, _ in node.value], origin)
-                pending += [(child, depth + 1) for _, child in node.value]
+                pending += [(child, depth + 1) for pair in node.value for child in pair]
+            else:
+                chars += len(node.value)
+                if chars > MAX_CONFIG_CHARS:
+                    raise UserError(f"{origin} has more than {MAX_CONFIG_CHARS >> 20} MiB of text, with its aliases.")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{origin}, line {line}: not valid YAML ({error.problem}).") from None
@@ -192,6 +218,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 def _refuse_repeats(keys: list[yaml.Node], origin: str) -> None:
     seen = set()
     for key in keys:
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{origin}, line {key.start_mark.line + 1}: a key must be a name, not a list or mapping.")
         if (name := str(key.value)) in seen:
             raise UserError(f"{origin}, line {key.start_mark.line + 1}: '{name}' is set twice; keep one.")
         seen.add(name)

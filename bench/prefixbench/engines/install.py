@@ -15,6 +15,7 @@ from pathlib import Path
 from prefixbench.console import say
 from prefixbench.errors import RunError
 from prefixbench.files import cached_folder
+from prefixbench.guard import without_secrets
 
 
 def _folder_name(name: str, *recipe: object) -> str:
@@ -73,10 +74,10 @@ def python_env(
     def build(folder: Path) -> None:
         import uv
 
-        say(f"Installing {' '.join(requirements)}; this can take several minutes, once")
-        (folder / "requirements.txt").write_text("\n".join(requirements))
+        say(f"Installing {without_secrets(' '.join(requirements))}; this can take several minutes, once")
         (folder / "excludes.txt").write_text("\n".join(excludes))
-        install = ["pip", "install", "--python", str(folder / "venv"), "-r", str(folder / "requirements.txt")]
+        # A requirement's URL may hold a key, so it goes through standard input, and not through a file.
+        install = ["pip", "install", "--python", str(folder / "venv"), "-r", "-"]
         install += ["--excludes", str(folder / "excludes.txt")] if excludes else []
         if cpu_torch:
             links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
@@ -84,9 +85,15 @@ def python_env(
         if cmake_args:
             install.append(f"--config-setting=cmake.args={cmake_args}")
         for arguments in (["venv", "--python", sys.executable, str(folder / "venv")], install):
-            result = subprocess.run([uv.find_uv_bin(), "--quiet", *arguments], capture_output=True, text=True)
+            result = subprocess.run(
+                [uv.find_uv_bin(), "--quiet", *arguments],
+                input="\n".join(requirements),
+                env=os.environ | {"UV_NO_WRAP": "1"},  # a key is found only in a URL that is on one line
+                capture_output=True,
+                text=True,
+            )
             if result.returncode:
-                raise RunError(f"Cannot install {name}. uv ends with:\n{result.stderr[-1500:]}")
+                raise RunError(f"Cannot install {name}. uv ends with:\n{without_secrets(result.stderr)[-1500:]}")
 
     recipe = (list(requirements), list(excludes), cmake_args, sys.version_info[:2])
     return cached_folder(_folder_name(name, *recipe), build) / "venv" / "bin" / "python"

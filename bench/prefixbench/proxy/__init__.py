@@ -1,0 +1,1 @@
+"""Loopback proxies that stand between an agent and its server."""
