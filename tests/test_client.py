@@ -5,7 +5,8 @@ from random import Random
 import pytest
 
 from fake_server import DONE, event
-from prefixbench.client import Client, Stream
+from prefixbench.client import Client
+from prefixbench.wire.stream import Stream
 
 ROLE = event({"role": "assistant", "content": ""})
 TOKEN = event({"content": "a"})
