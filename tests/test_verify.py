@@ -9,6 +9,7 @@ import pytest
 from helpers import launched
 from prefixbench.chat import Request, user
 from prefixbench.models import CPU_MODEL, find_model
+from prefixbench.prefix import as_tokens
 
 TEXT = "def größe(x):\n\n    return 12345 + x  # it's 日本\n"
 
@@ -30,7 +31,7 @@ def test_the_converted_model_gives_transformers_greedy_tokens(tmp_path):
     with launched(tmp_path / "log", model=CPU_MODEL) as (server, wait):
         request = Request([user(f"Explain this code in detail.\n{TEXT}")])
         ids, prompter = wait(server.engine.token_ids(server.client, server.body(request))), server.engine.prompter
-    assert ids == prompter.tokenizer.encode(prompter.render(request)).ids
+    assert as_tokens(ids) == prompter.tokens([request])[0]
     found, expected = greedy_on_both(find_model(CPU_MODEL).weights(), tmp_path, ids, 48)
     assert found == expected
     assert len(set(found)) > 10
