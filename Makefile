@@ -15,7 +15,7 @@ option = $(if $(value $(2)),$(1)$(call quote,$(2)))
 OPTIONS = $(call option,--server=,SERVER) $(call option,--model=,MODEL) $(call option,--url=,URL) \
 	$(call option,--set=server.package=,PACKAGE) $(call option,--out=,OUT)
 
-.PHONY: setup bench smoke test lint test-engines verify figures perf constraints
+.PHONY: setup bench smoke test lint test-engines test-agents verify figures perf constraints
 
 setup: .venv/installed
 
@@ -47,6 +47,9 @@ test: .venv/dev
 
 test-engines: .venv/dev
 	PREFIXBENCH_VLLM_PACKAGE=$(call quote,PACKAGE) $(BIN)/pytest -m engines -rs $(call option,-k ,SERVER)
+
+test-agents: .venv/dev
+	$(BIN)/pytest -m agents -rs $(call option,-k ,ONLY)
 
 verify: .venv/dev
 	$(INSTALL) $(if $(PIP_FIND_LINKS),--find-links $(call quote,PIP_FIND_LINKS),--torch-backend cpu) --editable '.[verify]'
