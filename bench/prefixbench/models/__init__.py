@@ -12,9 +12,11 @@ from prefixbench.chat import Json
 from prefixbench.console import say
 from prefixbench.errors import UserError
 from prefixbench.files import cached_folder
-from prefixbench.models import hub
-from prefixbench.models.shape import ModelShape
+from prefixbench.models import gguf_tokenizer, hub
+from prefixbench.models.gguf_file import GgufFile, read_gguf
+from prefixbench.models.shape import SHAPE_ERRORS, Kind, ModelShape
 from prefixbench.models.shape_config import shape_of_config
+from prefixbench.models.shape_gguf import shape_of_gguf
 
 Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
 WEIGHTLESS = "weightless"
@@ -53,41 +55,43 @@ class Model:
         config = self.read("config.json")
         return {**config, **config.get("text_config", {})}
 
-    @property
-    def context_tokens(self) -> int | None:
-        """None for a GGUF file, whose limit the server reports."""
-        return self.config.get("max_position_embeddings")
-
-    @property
-    def has_tokenizer(self) -> bool:
-        return (self.path / "tokenizer.json").is_file()
+    @cached_property
+    def gguf_file(self) -> GgufFile:
+        return read_gguf(self.path)
 
     @cached_property
     def shape(self) -> ModelShape:
         try:
+            if self.is_gguf:
+                return shape_of_gguf(self.gguf_file.metadata, self.gguf_file.parameters, self.gguf_file.size_bytes)
             return shape_of_config(self.config)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise UserError(f"Cannot tell the layers of {self.name} from its config.json ({error!r}).") from None
+        except SHAPE_ERRORS as error:
+            source = "GGUF metadata" if self.is_gguf else "config.json"
+            fault = f"lacks {error}" if isinstance(error, KeyError) else f"has a value that makes no sense ({error})"
+            raise UserError(f"The {source} of {self.name} {fault}: name a language model's own files.") from None
+
+    @property
+    def context_tokens(self) -> int | None:
+        return self.shape.context_tokens if self.is_gguf else self.config.get("max_position_embeddings")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        if self.is_gguf:
+            return gguf_tokenizer.is_known(self.gguf_file.metadata)
+        return (self.path / "tokenizer.json").is_file()
 
     @property
     def needs_checkpoints(self) -> bool:
         """Sliding-window and recurrent layers can be rolled back only to a saved state."""
-        config = self.config
-        if layers := config.get("layer_types") or config.get("layers_block_type"):
-            return any(layer not in ("full_attention", "attention") for layer in layers)
-        recurrent = any(key.startswith(("mamba_", "ssm_", "linear_conv", "hybrid_")) for key in config)
-        return recurrent or bool(config.get("sliding_window") and config.get("use_sliding_window", True))
+        return self.shape.kind is not Kind.PLAIN
 
     def kv_bytes_per_token(self, value_bytes: int) -> int:
-        if self.is_gguf:
-            raise UserError("On this engine, server.cache_tokens needs a model with a config.json: remove it.")
-        heads = self.config["num_attention_heads"]
-        head_size = self.config.get("head_dim") or self.config["hidden_size"] // heads
-        per_layer = 2 * (self.config.get("num_key_value_heads") or heads) * head_size * value_bytes
-        return int(per_layer * self.config["num_hidden_layers"])
+        return self.shape.kv_bytes_per_token(value_bytes)
 
     @cached_property
     def own_template(self) -> str:
+        if self.is_gguf:
+            return _gguf_template(self.gguf_file.metadata)
         if (file := self.path / "chat_template.jinja").is_file():
             return file.read_text(encoding="utf-8")
         template = self.read("tokenizer_config.json").get("chat_template") or ""
@@ -128,6 +132,13 @@ class Model:
             write_gguf(self, folder / "model.gguf", quantization, template)
 
         return cached_folder(self.cache_name(quantization, *filter(None, [template])), convert) / "model.gguf"
+
+
+def _gguf_template(metadata: Json) -> str:
+    template = str(metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template", ""))
+    if template and gguf_tokenizer.adds_first_token(metadata) and "bos_token" not in template:
+        return "{{ bos_token }}" + template  # llama.cpp adds it when it tokenises
+    return template
 
 
 def is_weightless(name: str | None) -> bool:
@@ -186,5 +197,6 @@ def template_file(given: str | None, model: Model | None) -> Path | None:
         if not path.is_file():
             raise UserError(f"The chat template {given} does not exist: give a Jinja file.")
         return path
-    own = model.own_template if model else ""
+    # A GGUF file keeps its own, since llama-cpp-python cannot be given another.
+    own = model.own_template if model and not model.is_gguf else ""
     return OUR_TEMPLATE if "<|im_start|>" in own and "tools" not in own else None

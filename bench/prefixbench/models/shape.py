@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+# What a reader of shapes raises when a value is missing, or has a senseless size or type.
+SHAPE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
 
 class Kind(StrEnum):
     PLAIN = "plain"  # every layer keeps every token, so any prefix can be reused

@@ -35,7 +35,7 @@ GEMMA3_DEFAULTS = {
 
 
 def shape_of_config(config: Json) -> ModelShape:
-    """`config` has its `text_config` merged in. A missing or senseless value raises the usual built-in error."""
+    """`config` has its `text_config` merged in. A missing or senseless value raises one of `SHAPE_ERRORS`."""
     if config.get("model_type") == "gemma3_text":
         config = GEMMA3_DEFAULTS | config
     layers = _layers(config)

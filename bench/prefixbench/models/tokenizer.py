@@ -4,16 +4,28 @@ import os
 from pathlib import Path
 from typing import Any
 
-from prefixbench.models import Model
+from prefixbench.errors import UserError
+from prefixbench.models import Model, gguf_tokenizer
+from prefixbench.models.shape import SHAPE_ERRORS
 
 
 def load_tokenizer(model: Model, through_transformers: bool) -> Any:
     """Gives a `tokenizers.Tokenizer`."""
-    return _from_folder(model.path, through_transformers)
+    if not model.is_gguf:
+        return _from_folder(model.path, through_transformers)
+    try:
+        return gguf_tokenizer.build(model.gguf_file.metadata)
+    except SHAPE_ERRORS:
+        raise UserError(f"The vocabulary in {model.name} cannot be read: name the original model instead.") from None
 
 
 def special_token_names(model: Model) -> dict[str, str]:
     """The variables `bos_token` and `eos_token` of a chat template."""
+    if model.is_gguf:
+        metadata = model.gguf_file.metadata
+        tokens = dict(enumerate(metadata.get("tokenizer.ggml.tokens", ())))
+        ids = {key: metadata.get(f"tokenizer.ggml.{key}_id", -1) for key in ("bos_token", "eos_token")}
+        return {key: tokens.get(number, "") for key, number in ids.items()}
     config = model.read("tokenizer_config.json")
     found = {key: config.get(key) or "" for key in ("bos_token", "eos_token")}
     return {key: token["content"] if isinstance(token, dict) else token for key, token in found.items()}
