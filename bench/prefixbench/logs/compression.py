@@ -2,11 +2,13 @@
 
 import gzip
 import io
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)  # what reading cut or damaged data raises
 GZIP_MARK = b"\x1f\x8b"
 ZSTD_MARK = b"\x28\xb5\x2f\xfd"
 ZSTD_STEP_BYTES = 1024  # so little that one step cannot fill the memory

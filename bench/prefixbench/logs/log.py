@@ -9,7 +9,7 @@ from typing import Any
 from prefixbench.chat import Json
 from prefixbench.errors import UserError, several, unknown
 from prefixbench.logs.atif import Atif
-from prefixbench.logs.base import Format, Log
+from prefixbench.logs.base import FAILED, Format, Log
 from prefixbench.logs.claude_code import ClaudeCode
 from prefixbench.logs.codex import Codex
 from prefixbench.logs.look_alikes import USE_RECORD, agents_own_file, unknown_format
@@ -91,7 +91,7 @@ def _objects(path: Path, bad: BadLines) -> Iterator[tuple[str, Json]]:
 
 
 def _read_file(path: Path, log: Log) -> None:
-    reader, calls_before = None, len(log.calls)
+    reader, calls_before, failed_before = None, len(log.calls), log.counts[FAILED]
     pending: list[tuple[str, Json]] = []
     with closing(BadLines(path, log.notes.append)) as bad:
         for place, value in _objects(path, bad):
@@ -112,6 +112,8 @@ def _read_file(path: Path, log: Log) -> None:
         cause = unknown_format([value for _, value in pending[:5]])
         raise UserError(f"{path}, {pending[0][0]} cannot be imported: {cause}.")
     if len(log.calls) == calls_before:
+        if log.counts[FAILED] > failed_before:
+            raise UserError(f"{path} holds no model call that the server answered: each request had failed.")
         raise UserError(f"{path} holds no model call" + (f" ({bad.first})." if bad.first else f": {USE_RECORD}."))
 
 

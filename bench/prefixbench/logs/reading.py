@@ -1,10 +1,8 @@
 """The JSON values of a file, one line at a time where it has lines."""
 
 import codecs
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, dropwhile, pairwise
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 import msgspec
 
 from prefixbench.errors import UserError
-from prefixbench.logs.compression import opened
+from prefixbench.logs.compression import DAMAGE, opened
 from prefixbench.logs.look_alikes import USE_RECORD
 
 MAX_VALUE_BYTES = 512 << 20
@@ -47,17 +45,24 @@ def values(path: Path, bad: BadLines) -> Iterator[tuple[str, Any]]:
     try:
         with opened(path) as file:
             yield from _values(path, file, bad)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        bad.add("its end", f"the compressed data is cut off or damaged ({error})")
+    except DAMAGE as error:  # in one document, which is then lost whole
+        raise UserError(f"{path} is cut off or damaged, and cannot be decompressed ({error}).") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _lines(path: Path, file: io.BufferedIOBase) -> Iterator[tuple[int, bytes]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_VALUE_BYTES), b""), 1):
+def _raw_lines(file: io.BufferedIOBase, bad: BadLines) -> Iterator[bytes]:
+    try:
+        yield from iter(lambda: file.readline(MAX_VALUE_BYTES), b"")
+    except DAMAGE as error:
+        bad.add("its end", f"the compressed data is cut off or damaged ({error})")
+
+
+def _lines(path: Path, file: io.BufferedIOBase, bad: BadLines) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(_raw_lines(file, bad), 1):
         if len(line) == MAX_VALUE_BYTES:
             raise UserError(f"{path}, line {number} is longer than {MAX_VALUE_BYTES >> 20} MiB: split the file.")
-        if number == 1 and line.startswith((b"SQLite format", b"# aider chat", b"TO LLM ")):
+        if number <= 3 and line.startswith((b"SQLite format", b"# aider chat", b"TO LLM ")):
             raise UserError(f"{path} is an agent's own database or chat history: {USE_RECORD}.")
         if number == 1 and (line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:4]):
             raise UserError(f"{path} is not UTF-8 text: save it as UTF-8.")
@@ -112,7 +117,7 @@ def _documents(path: Path, data: bytes, line: int, bad: BadLines) -> Iterator[tu
 
 
 def _values(path: Path, file: io.BufferedIOBase, bad: BadLines) -> Iterator[tuple[str, Any]]:
-    lines = dropwhile(lambda numbered: _is_banner(numbered[1]), _lines(path, file))
+    lines = dropwhile(lambda numbered: _is_banner(numbered[1]), _lines(path, file, bad))
     head = [line for _, line in zip(range(3), lines, strict=False)]
     # In an indented document, or an array with an item on each line, no line near the top is a whole object.
     opens_array = head and head[0][1].strip() == b"["

@@ -1,14 +1,14 @@
 """Counts once what a log holds twice: a copied file, or the calls that a resumed or forked session repeats."""
 
 import hashlib
-import zlib
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from prefixbench.chat import Call
+from prefixbench.chat import Call, Message
 from prefixbench.logs.base import Log
-from prefixbench.logs.compression import opened
+from prefixbench.logs.compression import DAMAGE, opened
 
 HEAD_BYTES = 1 << 16
 
@@ -42,7 +42,7 @@ def _digest(path: Path, only_head: bool = False) -> Hashable:
             digest = hashlib.sha256(file.read(HEAD_BYTES))
             while not only_head and (block := file.read(HEAD_BYTES)):
                 digest.update(block)
-    except (OSError, EOFError, zlib.error):
+    except (OSError, *DAMAGE):
         return path
     return digest.digest()
 
@@ -56,11 +56,15 @@ def drop_repeated_calls(log: Log) -> None:
     newest: dict[str, Call] = {}
     last_repeated: dict[str, Call] = {}
     renamed: dict[str, str] = {}
+    system_swaps: dict[int, Message] = {}
     kept = []
     for call in log.calls:
         identity, name = log.identities.get(id(call)), call.conversation
         if identity in originals:
             last_repeated[name] = originals[identity]
+            own, first = call.request.messages[0], originals[identity].request.messages[0]
+            if own is not first and own["role"] == first["role"] == "system":
+                system_swaps[id(own)] = first  # two files may size the stand-in for one system prompt differently
             log.counts["A call that the log holds twice counts once"] += 1
             continue
         if identity is not None:
@@ -71,6 +75,8 @@ def drop_repeated_calls(log: Log) -> None:
                 renamed[name] = original.conversation
             else:
                 call.branched_from = original.request
+        if system := system_swaps.get(id(call.request.messages[0])):
+            call.request = replace(call.request, messages=(system, *call.request.messages[1:]))
         call.conversation = renamed.get(name, name)
         newest[call.conversation] = call
         kept.append(call)

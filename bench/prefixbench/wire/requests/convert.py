@@ -61,7 +61,7 @@ def _is_anthropic(body: Json) -> bool:
         if "input_schema" in tools[0]:
             return True
     for message in body["messages"]:
-        if not isinstance(message, dict) or "tool_calls" in message:
+        if not isinstance(message, dict) or "tool_calls" in message or message.get("role") == "developer":
             return False
         content = message.get("content")
         if isinstance(content, list) and any(map(_is_anthropic_block, content)):

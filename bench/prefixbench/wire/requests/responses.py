@@ -71,7 +71,8 @@ class ResponsesConverter:
             return {"role": "assistant", "content": "", self._reasoning_key: thought} if thought else None
         if kind.endswith("_output"):
             output = item["output"] if "output" in item else [text_part(item.get("tools", ""))]
-            return {"role": "tool", "tool_call_id": str(item["call_id"]), "content": content_of(self._parts(output))}
+            content = content_of(self._parts(output), self._rules.result_separator)
+            return {"role": "tool", "tool_call_id": str(item["call_id"]), "content": content}
         if kind.endswith("_call") and item.get("call_id"):
             # A custom tool takes free text, but servers want arguments in JSON.
             arguments = {"input": item["input"]} if "input" in item else item.get("arguments", item.get("action"))

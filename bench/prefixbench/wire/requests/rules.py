@@ -72,6 +72,7 @@ class ResponsesRules:
     first_reasoning_part_only: bool = False
     first_reply_part_only: bool = False
     joins_replies: bool = True  # two assistant texts in a row make one message
+    result_separator: str | None = None  # between the texts of one tool result; with None they stay parts
     keeps_custom_tools: bool = True
     describes_grammar: bool = False  # of a custom tool
     flattens_namespaces: bool = True  # otherwise their tools are skipped
@@ -121,6 +122,7 @@ RULES = {
         ResponsesRules(
             developer=Developer.LABELLED_SYSTEM,
             reasoning_sources=("summary", "content"),
+            result_separator="",
             describes_grammar=True,
             flattens_namespaces=False,
         ),
