@@ -88,6 +88,12 @@ def test_a_senseless_config_gets_one_sentence(tmp_path, content):
         shape(tmp_path, content)
 
 
+def test_a_model_whose_sizes_cannot_be_read_still_tells_whether_it_needs_checkpoints(tmp_path):
+    for content, expected in (({"num_layers": 4}, False), ({"layer_types": ["linear_attention"]}, True)):
+        (tmp_path / "config.json").write_text(json.dumps(content))
+        assert Model("m", tmp_path).needs_checkpoints is expected
+
+
 def test_the_kind_is_known_only_where_a_server_says_it():
     labels = {"mamba_block_size": "None", "sliding_window": "None", "num_gpu_blocks": "32768", "block_size": "128"}
     assert kind_on_vllm(labels | {"kv_cache_size_tokens": "4194304"}) is None

@@ -15,7 +15,7 @@ from prefixbench.files import cached_folder
 from prefixbench.models import gguf_tokenizer, hub
 from prefixbench.models.gguf_file import GgufFile, read_gguf
 from prefixbench.models.shape import SHAPE_ERRORS, Kind, ModelShape
-from prefixbench.models.shape_config import shape_of_config
+from prefixbench.models.shape_config import has_window_or_state, shape_of_config
 from prefixbench.models.shape_gguf import shape_of_gguf
 
 Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
@@ -83,7 +83,9 @@ class Model:
     @property
     def needs_checkpoints(self) -> bool:
         """Sliding-window and recurrent layers can be rolled back only to a saved state."""
-        return self.shape.kind is not Kind.PLAIN
+        if self.is_gguf:
+            return self.shape.kind is not Kind.PLAIN
+        return has_window_or_state(self.config)  # a model whose sizes cannot be read can still be run
 
     def kv_bytes_per_token(self, value_bytes: int) -> int:
         return self.shape.kv_bytes_per_token(value_bytes)
@@ -136,7 +138,8 @@ class Model:
 
 def _gguf_template(metadata: Json) -> str:
     template = str(metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template", ""))
-    if template and gguf_tokenizer.adds_first_token(metadata) and "bos_token" not in template:
+    has_first_token = "bos_token" in template or gguf_tokenizer.special_token(metadata, "bos_token") in template
+    if template and gguf_tokenizer.adds_first_token(metadata) and not has_first_token:
         return "{{ bos_token }}" + template  # llama.cpp adds it when it tokenises
     return template
 

@@ -50,6 +50,12 @@ def is_known(metadata: Json) -> bool:
     return kind in ("llama", "gemma4") or (kind == "gpt2" and str(metadata.get("tokenizer.ggml.pre")) in SPLITS)
 
 
+def special_token(metadata: Json, name: str) -> str:
+    """Gives the text of `bos_token` or `eos_token`, which is empty if the file names none."""
+    tokens, number = metadata.get("tokenizer.ggml.tokens", ()), metadata.get(f"tokenizer.ggml.{name}_id")
+    return str(tokens[number]) if isinstance(number, int) and 0 <= number < len(tokens) else ""
+
+
 def adds_first_token(metadata: Json) -> bool:
     """Tells whether llama.cpp starts every prompt with the BOS token."""
     kind = metadata.get("tokenizer.ggml.model")

@@ -36,8 +36,7 @@ GEMMA3_DEFAULTS = {
 
 def shape_of_config(config: Json) -> ModelShape:
     """`config` has its `text_config` merged in. A missing or senseless value raises one of `SHAPE_ERRORS`."""
-    if config.get("model_type") == "gemma3_text":
-        config = GEMMA3_DEFAULTS | config
+    config = _with_defaults(config)
     layers = _layers(config)
     # Gemma's last layers may read the cache of earlier ones.
     counts = Counter(layers[: len(layers) - (config.get("num_kv_shared_layers") or 0)])
@@ -61,11 +60,20 @@ def shape_of_config(config: Json) -> ModelShape:
     )
 
 
+def has_window_or_state(config: Json) -> bool:
+    """Tells whether any layer is a window or recurrent one. It needs none of the layers' sizes."""
+    return any(layer in (Layer.WINDOW, Layer.RECURRENT) for layer in _layers(_with_defaults(config)))
+
+
+def _with_defaults(config: Json) -> Json:
+    return GEMMA3_DEFAULTS | config if config.get("model_type") == "gemma3_text" else config
+
+
 def _layers(config: Json) -> list[Layer]:
     names = config.get("layer_types") or config.get("layers_block_type") or config.get("hybrid_override_pattern")
     if names:
         return [_BY_NAME.get(name, Layer.FULL) for name in names]
-    numbers = range(min(config.get("num_hidden_layers") or config["n_layer"], 10_000))
+    numbers = range(min(config.get("num_hidden_layers") or config.get("n_layer") or 0, 10_000))
     if (full := config.get("full_attn_idxs")) is not None:
         return [Layer.FULL if number in full else Layer.RECURRENT for number in numbers]
     if any(key.startswith(("mamba_", "ssm_", "linear_conv", "conv_kernel")) for key in config):

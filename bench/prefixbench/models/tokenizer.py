@@ -22,10 +22,7 @@ def load_tokenizer(model: Model, through_transformers: bool) -> Any:
 def special_token_names(model: Model) -> dict[str, str]:
     """The variables `bos_token` and `eos_token` of a chat template."""
     if model.is_gguf:
-        metadata = model.gguf_file.metadata
-        tokens = dict(enumerate(metadata.get("tokenizer.ggml.tokens", ())))
-        ids = {key: metadata.get(f"tokenizer.ggml.{key}_id", -1) for key in ("bos_token", "eos_token")}
-        return {key: tokens.get(number, "") for key, number in ids.items()}
+        return {key: gguf_tokenizer.special_token(model.gguf_file.metadata, key) for key in ("bos_token", "eos_token")}
     config = model.read("tokenizer_config.json")
     found = {key: config.get(key) or "" for key in ("bos_token", "eos_token")}
     return {key: token["content"] if isinstance(token, dict) else token for key, token in found.items()}
