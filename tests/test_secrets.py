@@ -11,6 +11,7 @@ from prefixbench import guard
 from prefixbench.engines.install import python_env
 from prefixbench.errors import RunError, UserError
 from prefixbench.experiment import load_experiment
+from prefixbench.models import OUR_TEMPLATE
 from prefixbench.redaction import portable
 from prefixbench.strategies.six_modes import Correct
 
@@ -47,6 +48,7 @@ def test_settings_that_only_sound_secret_are_kept():
         "api_key_env": "MY_KEY",
         "args": ["--max-num-batched-tokens", "512", "--tokenizer", "a/b", "--ssl-keyfile", "k.pem"],
         "extra_body": {"top_k": 5, "reasoning_effort": "low", "chat_template_kwargs": {"mode": "fast"}},
+        "template": OUR_TEMPLATE.read_text(),
         "kv_bytes_per_token": 512,
         "package": "vllm @ https://wheels.invalid/v.whl",
         "note": "Unknown key 'a': the first token: late",

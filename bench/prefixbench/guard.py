@@ -61,7 +61,8 @@ def without_secrets(text: str) -> str:
     for name in _NAME.finditer(text):
         if name.start() < position or not is_secret_name(name[1] or name[2] or name[3]):
             continue
-        if value := _NAMED_VALUE.match(text, name.end()):
+        value = _NAMED_VALUE.match(text, name.end())
+        if value and value[0] != '"value"':  # a chat template shows a tool call's arguments as {"key": "value"}
             kept += [text[position : name.end()], HIDDEN]
             position = value.end()
     return _KEY_SHAPE.sub(HIDDEN, "".join(kept) + text[position:])
