@@ -70,10 +70,11 @@ def parser() -> argparse.ArgumentParser:
     add("--text", action=argparse.BooleanOptionalAction, help="quote prompts in HTML; by default, only generated ones")
     add("--fail-over", type=_number(0, 1e6), metavar="PERCENT", help="exit 1 if the second run is this much worse")
 
-    add = command("explain", "Say where each uncached token went, and what to change.", formats=FORMATS[:2])
+    add = command("explain", "Say where each uncached token went, and what to change.", formats=FORMATS[:3])
     add("path", help="a run folder, or a log: a file, a folder or a glob")
     add("--model", help="count with this model's tokenizer and template")
-    add("--chat-template", metavar="FILE", help="a Jinja template to use")
+    add("--server", dest="engine", help=f"the engine that answered, for a log that does not say: {ENGINES}")
+    add("--chat-template", metavar="FILE", help="ask what would be reusable with this Jinja template")
     add("--fail-under", type=_number(0, 100), metavar="PERCENT", help="exit 1 if less of what was sent is reusable")
 
     purpose = "Predict a run with a model of the cache, or a trace's hit rate against capacity."

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from argparse import Namespace
@@ -86,11 +87,10 @@ def explain(args: Namespace) -> None:
     from prefixbench.misses.explanation import explain as explained
     from prefixbench.report.ledger_tables import print_explanation
 
-    explanation = explained(args.path, args.model, args.chat_template)
+    explanation = explained(args.path, args.model, args.chat_template, args.engine)
     print_explanation(explanation, args.format)
-    shares = {row["arm"]: row["reuse_pct"] for row in explanation.ledger if row["reuse_pct"] is not None}
-    if low := [f"{arm} {share:.1f}%" for arm, share in shares.items() if share < (args.fail_under or 0)]:
-        raise RunError(f"Reuse is under {args.fail_under:g}%: {', '.join(low)}.")
+    if args.fail_under is not None and (failures := explanation.failures(args.fail_under)):
+        raise RunError(" ".join(failures))
 
 
 def simulate(args: Namespace) -> None:
@@ -145,16 +145,31 @@ def schema(args: Namespace) -> None:
 COMMANDS = {command.__name__: command for command in (run, report, explain, simulate, agent, record, serve, schema)}
 
 
+def _prepare_stdout() -> None:
+    """Puts a buffer before a raw stdout, as PYTHONUNBUFFERED makes it: one raw write may take only part of a text."""
+    stdout = sys.stdout
+    if not isinstance(stdout, io.TextIOWrapper):
+        return
+    if isinstance(stdout.buffer, io.RawIOBase):
+        buffered = io.BufferedWriter(io.FileIO(stdout.fileno(), "w", closefd=False))
+        sys.stdout = stdout = io.TextIOWrapper(buffered, stdout.encoding, line_buffering=True)
+    stdout.reconfigure(errors="replace")
+    with suppress(OSError):  # a stream in memory has no descriptor
+        os.set_blocking(stdout.fileno(), True)
+
+
 def main() -> None:
     gc.set_threshold(100_000)  # collections would otherwise slow imports, and pause the timing of requests
     # A script that starts a command with `&` makes it ignore SIGINT, and SIGTERM ends it by way of SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    _prepare_stdout()
     try:
         args = parser().parse_args(sys.argv[1:] or ["--help"])
-        COMMANDS[args.command](args)
+        try:
+            COMMANDS[args.command](args)
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as under `| head`

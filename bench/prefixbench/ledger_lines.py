@@ -2,8 +2,11 @@
 
 from typing import Literal
 
+from prefixbench.causes import Agent, Cause, Detail, ServerCause
 from prefixbench.chat import Kind
 from prefixbench.records import Line
+
+FEW_TOKENS = 16  # a request that loses no more is not worth a finding
 
 
 class Entry(Line, kw_only=True, omit_defaults=True):
@@ -23,13 +26,20 @@ class Entry(Line, kw_only=True, omit_defaults=True):
     lost_tokens: int = 0
     unexplained_tokens: int = 0
     reply_tokens: int = 0  # the part of `new_tokens` that a live server would hold, as it had written them
-    cause: str
+    cause: Cause
     where: str | None = None
-    server_cause: str | None = None
+    server_cause: ServerCause | None = None
     evidence: Literal["observed", "inferred"] | None = None
     server_where: str | None = None
     ttft_s: float | None = None
     approximate: bool = False
+    likely: bool = False  # `cause` is inferred from the server's count, and not seen in the rendered prompt alone
+    truncated: bool = False  # the server seems to have cut the prompt
+    cut_tokens: int = 0  # by about this many, which are not in `prompt_tokens`
+    detail: Detail | None = None  # these four choose the fix
+    server_detail: Detail | None = None
+    agent: Agent | None = None
+    engine: str | None = None
 
 
 PARTS = {

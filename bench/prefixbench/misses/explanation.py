@@ -2,113 +2,106 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-import msgspec
-
+from prefixbench.causes import Cause
 from prefixbench.chat import Call, Json, Reply
-from prefixbench.errors import UserError, several
+from prefixbench.errors import UserError, several, unknown
 from prefixbench.ledger_lines import Entry, Excerpt
 from prefixbench.logs.log import read_log
 from prefixbench.loop import run_loop
-from prefixbench.misses.findings import counted, findings, totals
-from prefixbench.misses.ledger import Ledger
-from prefixbench.misses.server_side import CacheFacts, inferred_block_tokens
+from prefixbench.misses.ledger import Ledger, OnRefusal
+from prefixbench.misses.rendering import local_time
+from prefixbench.misses.result import Explanation
+from prefixbench.misses.server_side import CacheFacts, cache_facts, inferred_block_tokens
 from prefixbench.models import Model, find_model, template_file
-from prefixbench.models.prompter import Dialect, Prompter
+from prefixbench.models.dialects import DIALECTS, Dialect
+from prefixbench.models.prompter import Prompter
 from prefixbench.prompts import calls_of
 from prefixbench.records import Pass, Prompt, Record
 from prefixbench.rounds import resent_openings
 from prefixbench.store import read_lines, read_meta
-from prefixbench.truncation import too_short
+from prefixbench.truncation import cut_calls
+
+__all__ = ["Explanation", "arm_ledger", "cache_facts", "explain"]
 
 CHANCE_TOKENS = 64  # a template's preamble may be cached by any earlier request
+MOST_NAMED_REFUSALS = 10
+WHAT_IF = "This is what the given template would allow. The recorded counts, which came from another, are set aside."
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The model and the template that the user named."""
+
+    model: Model | None
+    template: str | None
+    asks_what_if: bool
+
+    def prompter(self, engine: str | None) -> Prompter:
+        dialect = DIALECTS.get(engine or "", Dialect())
+        if not self.model:
+            return Prompter.approximate(self.template, dialect)
+        if not self.model.has_tokenizer or not self.template:
+            raise UserError(
+                f"{self.model.name} lacks a tokenizer.json or a chat template: name the original model's repository."
+            )
+        return Prompter.of_model(self.model, self.template, dialect)
 
 
 @dataclass
-class Explanation:
-    entries: list[Entry] = field(default_factory=list)
-    excerpts: dict[tuple[str, int, int], Excerpt] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+class _Refusals:
+    """Collects the requests that the template refuses."""
 
-    def add(self, lines: Iterable[Entry | Excerpt]) -> None:
-        for line in lines:
-            if isinstance(line, Entry):
-                self.entries.append(line)
-            else:
-                self.excerpts[line.arm, line.repeat, line.number] = line
+    sentences: list[str] = field(default_factory=list)
 
-    @property
-    def requests(self) -> list[Json]:
-        """A dict for each request, in the order of sending."""
-        rows = []
-        for entry in self.entries:
-            excerpt = self.excerpts.get((entry.arm, entry.repeat, entry.number))
-            texts = {"before": excerpt and excerpt.before, "after": excerpt and excerpt.after}
-            rows.append(msgspec.structs.asdict(entry) | texts)
-        return rows
+    def add(self, place: Json, call: Call, error: UserError) -> None:
+        name = f"Request {place['number']} of {place['arm']} ({call.conversation}, turn {place['turn']})"
+        self.sentences.append(f"{name} is left out. {error}")
 
-    @property
-    def ledger(self) -> list[Json]:
-        """The totals of each arm. A log is one arm."""
-        ordered = sorted(counted(self.entries), key=lambda entry: entry.arm)
-        arms = {arm: totals(list(entries)) for arm, entries in groupby(ordered, lambda entry: entry.arm)}
-        return [{"arm": arm, **arms[arm]} for arm in dict.fromkeys(e.arm for e in self.entries) if arm in arms]
-
-    @property
-    def findings(self) -> list[Json]:
-        return findings(counted(self.entries), self.excerpts)
+    def report(self, explanation: Explanation) -> None:
+        if self.sentences and not explanation.entries:
+            raise UserError(f"No request can be rendered. {self.sentences[0]}")
+        for sentence in self.sentences[:MOST_NAMED_REFUSALS]:
+            explanation.add_gap(sentence)
+        if len(self.sentences) > MOST_NAMED_REFUSALS:
+            explanation.add_gap(f"The template refuses {several(len(self.sentences), 'request')} in all.")
 
 
-def explain(path: str | Path, model: str | None = None, chat_template: str | Path | None = None) -> Explanation:
-    """Explains a run folder, or any log that `workload.path` takes."""
+def explain(
+    path: str | Path, model: str | None = None, chat_template: str | Path | None = None, server: str | None = None
+) -> Explanation:
+    """Explains a run folder, or any log that `workload.path` takes. `server` is the engine of a log that names none."""
+    server = server and server.lower()
+    if server and server not in DIALECTS:
+        raise unknown("server", server, DIALECTS)
     found = find_model(model) if model else None
-    prompter = _prompter(found, template_file(str(chat_template or ""), found))
-    if (Path(path) / "run.json").is_file():
-        explanation = _of_run(Path(path), prompter)
-    else:
-        explanation = _of_log(path, prompter, bool(found and found.needs_checkpoints))
+    file = template_file(str(chat_template or ""), found)
+    template = file.read_text(encoding="utf-8-sig") if file else found.own_template if found else None
+    choice = _Choice(found, template, asks_what_if=bool(chat_template))
+    is_run = (Path(path) / "run.json").is_file()
+    explanation = _of_run(Path(path), choice) if is_run else _of_log(path, choice, server)
     if any(entry.approximate for entry in explanation.entries):
         how = "give --model for exact ones" if not model else "the model's counts differ from the server's"
         explanation.notes.append(f"Token positions are approximate, and scaled to any recorded usage: {how}.")
-    if unknown := sum(entry.cached_tokens is None for entry in explanation.entries):
+    uncounted = sum(entry.cached_tokens is None for entry in explanation.entries)
+    if uncounted and WHAT_IF not in explanation.notes:
         explanation.notes.append(
-            f"Cached tokens are not reported for {several(unknown, 'request')}, so the server's part is unknown. "
+            f"Cached tokens are not reported for {several(uncounted, 'request')}, so the server's part is unknown. "
             "vLLM needs --enable-prompt-tokens-details, SGLang --enable-cache-report, and a stream include_usage."
         )
     return explanation
 
 
-def _prompter(model: Model | None, template: Path | None) -> Prompter | None:
-    text = template.read_text(encoding="utf-8-sig") if template else model and model.own_template
-    if not model:
-        return Prompter.approximate(text) if text else None
-    if not model.has_tokenizer or not text:
-        raise UserError(
-            f"{model.name} lacks a tokenizer.json or a chat template: name the original model's repository."
-        )
-    return Prompter.of_model(model, text, Dialect())
-
-
-def _lines(ledger: Ledger, calls: Iterable[tuple[Json, Call]]) -> list[Entry | Excerpt]:
-    async def collect() -> list[Entry | Excerpt]:
-        return [line async for line in ledger.lines(calls)]
-
-    return run_loop(collect())
-
-
-def cache_facts(server: Json) -> CacheFacts:
-    """From a server's description in run.json."""
-    return CacheFacts(
-        server["block_tokens"], False, server["cache_tokens"], server["caching"], server["needs_checkpoints"]
-    )
-
-
 async def arm_ledger(
-    new_ledger: Callable[[], Ledger], prompts: Iterable[Prompt], records: Iterable[Record]
+    new_ledger: Callable[[], Ledger],
+    prompts: Iterable[Prompt],
+    records: Iterable[Record],
+    on_refusal: OnRefusal | None = None,
 ) -> list[Entry | Excerpt]:
     """Accounts for one repeat of an arm. Each round began with a cache that held only the resent openings."""
     lines: list[Entry | Excerpt] = []
@@ -117,7 +110,7 @@ async def arm_ledger(
         own = [(_place(record), call) for record, call in pairs if record.kind != "probe"]
         resent = resent_openings(openings)
         earlier = {place["number"] for place, _ in resent}
-        lines += [line async for line in new_ledger().lines([*resent, *own]) if line.number not in earlier]
+        lines += [line async for line in new_ledger().lines([*resent, *own], on_refusal) if line.number not in earlier]
         for place, call in own:
             if call.kind == "turn" and place["turn"] == 0:
                 openings.append((place, replace(call, reply=Reply(prompt_tokens=call.reply.prompt_tokens))))
@@ -128,61 +121,130 @@ def _place(record: Record) -> Json:
     return {"arm": record.arm, "repeat": record.repeat, "number": record.number, "turn": record.turn}
 
 
-def _of_run(folder: Path, prompter: Prompter | None) -> Explanation:
-    """The stored ledger, and for the arms that have none, one from the stored prompts."""
-    meta, explanation = read_meta(folder), Explanation()
+def _of_run(folder: Path, choice: _Choice) -> Explanation:
+    """Gives the stored ledger, and for the arms that have none, one from the stored prompts."""
+    meta, explanation, refusals = read_meta(folder), Explanation(), _Refusals()
     if meta["source"] == "simulated":
         explanation.notes.append("This run is simulated: its cached counts and any times come from a model.")
-    explanation.notes += [f"{each.arm} failed: {each.error}" for each in read_lines(folder, Pass) if each.error]
-    if not prompter:
+    if choice.asks_what_if:
+        explanation.notes.append(WHAT_IF)
+    if not (choice.model or choice.template):
         explanation.add([*read_lines(folder, Entry), *read_lines(folder, Excerpt)])
     done = {(entry.arm, entry.repeat) for entry in explanation.entries}
+    records = read_lines(folder, Record)
     passes: dict[tuple[str, int], tuple[list[Prompt], list[Record]]] = {}
-    for record in read_lines(folder, Record):
+    for record in records:
+        if choice.asks_what_if:
+            record.prompt_tokens = record.cached_tokens = record.ttft_s = None
         if (record.arm, record.repeat) not in done:
             passes.setdefault((record.arm, record.repeat), ([], []))[1].append(record)
     for prompt in read_lines(folder, Prompt) if passes else ():
         if (prompt.arm, prompt.repeat) in passes:
             passes[prompt.arm, prompt.repeat][0].append(prompt)
-    for (arm, _), (prompts, records) in passes.items():
+    prompters: dict[str | None, Prompter] = {}
+    for (arm, _), (prompts, own_records) in passes.items():
         if not prompts:
             raise UserError(f"{folder} has no text/prompts.jsonl, so only its stored ledger can be shown, not {arm}.")
         facts = cache_facts(meta["servers"][meta["arms"][arm]["server"]])
-        explanation.add(run_loop(arm_ledger(partial(Ledger, facts, prompter), prompts, records)))
+        prompters[facts.engine] = prompters.get(facts.engine) or choice.prompter(facts.engine)
+        new_ledger = partial(Ledger, facts, prompters[facts.engine])
+        explanation.add(run_loop(arm_ledger(new_ledger, prompts, own_records, refusals.add)))
+    refusals.report(explanation)
     if not explanation.entries:
         raise UserError(f"{folder} holds no request that succeeded.")
+    for gap in _gaps_of_run(meta, read_lines(folder, Pass), records):
+        explanation.add_gap(gap)
     return explanation
 
 
-def _of_log(path: str | Path, prompter: Prompter | None, needs_checkpoints: bool) -> Explanation:
-    log = read_log(path)
-    block_tokens = inferred_block_tokens(log.calls)
-    facts = CacheFacts(block_tokens, block_tokens is not None, needs_checkpoints=needs_checkpoints)
+def _gaps_of_run(meta: Json, passes: Sequence[Pass], records: Sequence[Record]) -> list[str]:
+    gaps = []
+    for each in passes:
+        if each.status != "ok" or each.error:
+            gaps.append(f"{each.arm} {'was skipped' if each.status == 'skipped' else 'failed'}: {each.error}")
+    ended = Counter(arm for arm, _ in {(each.arm, each.repeat) for each in passes})
+    repeats = meta["config"].get("repeats") or 1
+    gaps += [f"{arm} did not run to its end." for arm in meta["arms"] if ended[arm] < repeats]
+    failed = Counter(each.arm for each in records if each.status == "error" and not each.abandoned)
+    return gaps + [f"{arm} had {several(count, 'failed request')}." for arm, count in failed.items()]
+
+
+def _of_log(path: str | Path, choice: _Choice, server: str | None) -> Explanation:
+    log = read_log(path, server=server, template=choice.template)
+    explanation, calls = Explanation(notes=log.notes, is_log=True), log.calls
+    if log.left_out:
+        explanation.add_gap(f"Some of the log could not be read, and is left out: {log.left_out}.")
+    named = Counter(call.server for call in calls if call.server)
+    engine = named.most_common(1)[0][0] if named else server
+    prompter = choice.prompter(engine)
+    cut = cut_calls(calls)
+    if cut:
+        explanation.add_gap(
+            f"In {several(len(cut), 'request')}, fewer tokens were counted than the text needs, so the server seems "
+            "to have cut the prompt."
+        )
+    if choice.asks_what_if and not _reproduces_counts(prompter, calls):
+        explanation.notes.append(WHAT_IF)
+        calls, cut = [replace(call, reply=Reply(call.reply.message)) for call in calls], set()
+    _size_attachments(prompter, [call for number, call in enumerate(calls) if number not in cut])
     turns: Counter[str] = Counter()
-
-    def place(number: int, call: Call) -> tuple[Json, Call]:
+    placed = []
+    for number, call in enumerate(calls):
+        place = {"arm": Path(path).name, "number": number, "turn": turns[call.conversation], "truncated": number in cut}
+        placed.append((place, call))
         turns[call.conversation] += 1
-        return {"arm": Path(path).name, "number": number, "turn": turns[call.conversation] - 1}, call
+    ledger, refusals = Ledger(_facts_of_log(calls, choice.model, engine), prompter), _Refusals()
 
-    explanation = Explanation(notes=log.notes)
-    explanation.add(_lines(Ledger(facts, prompter), (place(*numbered) for numbered in enumerate(log.calls))))
-    explanation.notes += _doubts(log.calls, explanation.entries)
+    async def collect() -> list[Entry | Excerpt]:
+        return [line async for line in ledger.lines(placed, refusals.add)]
+
+    explanation.add(run_loop(collect()))
+    refusals.report(explanation)
+    explanation.notes += _doubts(calls, explanation.entries)
     return explanation
+
+
+def _facts_of_log(calls: Sequence[Call], model: Model | None, engine: str | None) -> CacheFacts:
+    block_tokens = inferred_block_tokens(calls)
+    config = model.config if model else {}
+    return CacheFacts(
+        block_tokens=block_tokens,
+        block_inferred=block_tokens is not None,
+        needs_checkpoints=bool(model and model.needs_checkpoints),
+        engine=engine,
+        may_have_windows=bool(config.get("sliding_window")) or "sliding_attention" in (config.get("layer_types") or ()),
+    )
+
+
+def _reproduces_counts(prompter: Prompter, calls: Sequence[Call]) -> bool:
+    """Tells whether the template gives exactly the server's prompt sizes, and so is the one that it used."""
+    counted = [call for call in calls if call.reply.prompt_tokens or call.reply.cached_tokens]
+    try:
+        return all(len(prompter.tokens([c.request], [local_time(c)])[0]) == c.reply.prompt_tokens for c in counted)
+    except UserError:
+        return False
+
+
+def _size_attachments(prompter: Prompter, calls: Sequence[Call]) -> None:
+    """Learns the size of an image from the first counted request that ends in one."""
+    for call in calls:
+        contents = (message.get("content") for message in call.request.messages[-3:])
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        if call.reply.prompt_tokens and any("text" not in part for part in parts):
+            with suppress(UserError):  # the ledger names a refused request
+                prompter.size_attachments(call.request, call.reply.prompt_tokens)
+            return
 
 
 def _doubts(calls: Sequence[Call], entries: Sequence[Entry]) -> list[str]:
-    """Signs that the log's own counts cannot be trusted."""
-    pairs = list(zip(calls, entries, strict=True))
+    """Lists the signs that the log's cached counts cannot be trusted."""
     signs = {
         "more tokens are cached than the prompt has, so that server's counts are inflated": sum(
-            (call.reply.cached_tokens or 0) > entry.prompt_tokens for call, entry in pairs
+            (calls[entry.number].reply.cached_tokens or 0) > entry.prompt_tokens for entry in entries
         ),
         "text that is new to this log was cached: the cache was already warm, or its counts are inflated": sum(
-            entry.cause == "first_request" and (entry.cached_tokens or 0) > entry.reusable_tokens + CHANCE_TOKENS
+            entry.cause is Cause.FIRST_REQUEST and (entry.cached_tokens or 0) > entry.reusable_tokens + CHANCE_TOKENS
             for entry in entries
-        ),
-        "far fewer tokens were counted than the text needs, so the server seems to have cut the prompt": sum(
-            too_short(call.request, call.reply) for call in calls
         ),
     }
     return [f"In {several(count, 'request')}, {sign}." for sign, count in signs.items() if count]

@@ -7,12 +7,23 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from prefixbench.chat import Call
-from prefixbench.ledger_lines import Entry
-from prefixbench.prefix import PrefixTree, Tokens, hit_tokens
+from prefixbench.causes import Detail, ServerCause
+from prefixbench.chat import Call, Json
+from prefixbench.ledger_lines import FEW_TOKENS, Entry
+from prefixbench.misses.fixes import habits_of
+from prefixbench.prefix import PrefixTree, Tokens, common_prefix, hit_tokens
 
-Finding = tuple[str, Literal["observed", "inferred"] | None, str | None]  # cause, evidence, where
 LEAST_BLOCK_TOKENS = 8
+MOST_DISPLACING_CONVERSATIONS = 3  # with more in between, a full cache explains a miss as well as a single slot
+MOST_NAMED_BETWEEN = 64
+
+
+@dataclass(frozen=True)
+class Reason:
+    cause: ServerCause
+    evidence: Literal["observed", "inferred"] | None
+    where: str | None
+    detail: Detail | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,21 @@ class CacheFacts:
     capacity_tokens: int | None = None  # of one replica
     caching: bool | None = None
     needs_checkpoints: bool = False
+    engine: str | None = None
+    may_have_windows: bool = True  # sliding-window layers that the server does not keep whole
+
+
+def cache_facts(server: Json) -> CacheFacts:
+    """Reads the facts from a server's description in run.json."""
+    flag = habits_of(server.get("engine")).whole_window_flag
+    return CacheFacts(
+        block_tokens=server["block_tokens"],
+        capacity_tokens=server["cache_tokens"],
+        caching=server["caching"],
+        needs_checkpoints=server["needs_checkpoints"],
+        engine=server.get("engine"),
+        may_have_windows=server.get("has_windows", True) and flag not in (server.get("command") or ()),
+    )
 
 
 def inferred_block_tokens(calls: Sequence[Call]) -> int | None:
@@ -40,6 +66,8 @@ def inferred_block_tokens(calls: Sequence[Call]) -> int | None:
 @dataclass(slots=True)
 class _Served:
     name: str
+    conversation: str
+    is_side: bool
     slot: int | None
     prefilled_s: float | None
     prompt_tokens: int
@@ -58,6 +86,10 @@ class ServerSide:
         self._trees: defaultdict[int, PrefixTree] = defaultdict(PrefixTree)
         self._traffic_tokens: defaultdict[int | None, int] = defaultdict(int)
         self._model, self._loads, self._output_tokens = "", 0, 0
+        self._last_tokens: Tokens = ""
+        self._survived_tokens = 0  # the most traffic that a prefix is seen to have outlasted
+        self._has_hit = False  # so the cache is known to be on
+        self._misses_without_rival = False  # a prefix was lost whole, with no request in between
 
     def prompt_tokens_of(self, number: int) -> int:
         return self._served[number].prompt_tokens
@@ -74,47 +106,114 @@ class ServerSide:
         self._traffic_tokens[reply.replica] += entry.prompt_tokens + (reply.output_tokens or 0)
         self._output_tokens += reply.output_tokens or 0
         cached = entry.cached_tokens
-        if cached is not None and cached < entry.reusable_tokens:
-            expected = max(cached, hit_tokens(entry.reusable_tokens, entry.prompt_tokens, block))
-            entry.rounding_tokens = entry.reusable_tokens - expected
-            finding: Finding = "rounding", "inferred" if facts.block_inferred else "observed", f"blocks of {block}"
-            if expected - max(cached, hit_tokens(here_tokens, entry.prompt_tokens, block)) > (expected - cached) / 2:
-                finding = "routed", "observed", f"went to replica {reply.replica}, and the prefix was on another"
-            elif expected > cached:
-                holder = source if reply.replica is None or local_source < 0 else local_source
-                finding = self._why(call, entry, holder, distinct_tokens)
-            entry.server_cause, entry.evidence, entry.server_where = finding
-            entry.lost_tokens = expected - cached if entry.evidence else 0
-            entry.unexplained_tokens = expected - cached - entry.lost_tokens
+        self._has_hit |= bool(cached)
+        if cached is not None and source >= 0:
+            # What a server would have reused if it held nothing but the request just before this one.
+            scale = entry.prompt_tokens / len(tokens)
+            one_slot_tokens = round(common_prefix(self._last_tokens, tokens) * scale)
+            if cached > 2 * one_slot_tokens + FEW_TOKENS:
+                self._survived_tokens = max(self._survived_tokens, self._traffic_since(source, call, entry))
+            if cached < entry.reusable_tokens:
+                expected = max(cached, hit_tokens(entry.reusable_tokens, entry.prompt_tokens, block))
+                expected_here = max(cached, hit_tokens(here_tokens, entry.prompt_tokens, block))
+                evidence: Literal["observed", "inferred"] = "inferred" if facts.block_inferred else "observed"
+                reason = Reason(ServerCause.ROUNDING, evidence, f"blocks of {block}")
+                if expected - expected_here > (expected - cached) / 2:
+                    where = f"went to replica {reply.replica}, and the prefix was on another"
+                    reason = Reason(ServerCause.ROUTED, "observed", where)
+                elif expected > cached:
+                    holder = source if reply.replica is None or local_source < 0 else local_source
+                    reason = self._why(call, entry, holder, distinct_tokens, one_slot_tokens)
+                self._charge(entry, reason, expected)
+        if entry.truncated:
+            where = f"the server counted {entry.prompt_tokens:,} tokens of about {len(tokens):,}"
+            entry.server_cause, entry.evidence, entry.server_where = ServerCause.TRUNCATED, "inferred", where
+            entry.lost_tokens, entry.unexplained_tokens = entry.lost_tokens + entry.unexplained_tokens, 0
         self._remember(entry, call)
+        self._last_tokens = tokens
 
-    def _why(self, call: Call, entry: Entry, source: int, distinct_tokens: int) -> Finding:
+    def _charge(self, entry: Entry, reason: Reason, expected_tokens: int) -> None:
+        entry.server_cause, entry.evidence, entry.server_where = reason.cause, reason.evidence, reason.where
+        entry.server_detail, entry.engine = reason.detail, self._facts.engine
+        entry.rounding_tokens = entry.reusable_tokens - expected_tokens
+        shortfall = expected_tokens - (entry.cached_tokens or 0)
+        if reason.evidence:
+            entry.lost_tokens = shortfall
+        else:
+            entry.unexplained_tokens = shortfall
+
+    def _traffic_since(self, source: int, call: Call, entry: Entry) -> int:
+        """Counts the tokens of the requests between the source and this one."""
+        own_tokens = entry.prompt_tokens + (call.reply.output_tokens or 0)
+        return self._traffic_tokens[call.reply.replica] - self._served[source].traffic_tokens - own_tokens
+
+    def _why(self, call: Call, entry: Entry, source: int, distinct_tokens: int, one_slot_tokens: int) -> Reason:
         facts, slot, holder = self._facts, call.reply.slot, self._served[source]
-        since_tokens = self._traffic_tokens[call.reply.replica] - holder.traffic_tokens
-        if facts.caching is False or call.request.cache == "bypass":
-            return "caching_off", "observed", "off for the server" if facts.caching is False else "off for the request"
+        if facts.caching is False:
+            return Reason(ServerCause.CACHING_OFF, "observed", "off for the server")
+        if call.request.cache == "bypass":
+            return Reason(ServerCause.CACHING_OFF, "observed", "off for the request", Detail.REQUEST_BYPASSES_CACHE)
         if self._loads > holder.loads:
-            return "model_reloaded", "inferred", f"the model or its context size changed after {holder.name}"
+            where = f"the model or its context size changed after {holder.name}"
+            return Reason(ServerCause.MODEL_RELOADED, "inferred", where)
         if call.sent_s is not None and call.sent_s < (holder.prefilled_s or -math.inf):
-            return "in_flight", "inferred", f"sent before {holder.name} was prefilled"
+            return Reason(ServerCause.IN_FLIGHT, "inferred", f"sent before {holder.name} was prefilled")
         if slot is not None and holder.overwritten_by:
-            return "slot_overwritten", "observed", f"slot {holder.slot} was taken by {holder.overwritten_by.name}"
+            where = f"slot {holder.slot} was taken by {holder.overwritten_by.name}"
+            return Reason(ServerCause.SLOT_OVERWRITTEN, "observed", where)
         if slot is not None and holder.slot not in (None, slot):
-            return "routed", "observed", f"went to slot {slot}, and the prefix was in slot {holder.slot}"
+            where = f"went to slot {slot}, and the prefix was in slot {holder.slot}"
+            return Reason(ServerCause.ROUTED, "observed", where)
+        between_tokens = self._traffic_since(source, call, entry)
+        ran = f"{between_tokens:,} tokens ran since {holder.name}"
         # Only a cache that has been filled, and that has seen enough since, can have evicted it.
         room = (facts.capacity_tokens or math.inf) - (facts.block_tokens or 1)
+        since_tokens = self._traffic_tokens[call.reply.replica] - holder.traffic_tokens
         if slot is None and min(distinct_tokens + self._output_tokens, since_tokens + holder.prompt_tokens) > room:
-            between = f"{since_tokens - entry.prompt_tokens:,} tokens ran since {holder.name}"
-            return "evicted", "inferred", f"{between}, and the cache holds {facts.capacity_tokens:,}"
+            return Reason(ServerCause.EVICTED, "inferred", f"{ran}, and the cache holds {facts.capacity_tokens:,}")
+        between = self._served[source + 1 : source + 1 + MOST_NAMED_BETWEEN]
+        nothing_known = slot is None and facts.capacity_tokens is None
+        if between and nothing_known and (displaced := self._displaced(entry, between, one_slot_tokens)):
+            return displaced
         if facts.needs_checkpoints:
-            return "no_checkpoint", "inferred", "the model's layers roll back only to a saved state"
-        others = self._served[source + 1 : source + 2]
-        return "unexplained", None, f"{others[0].name} ran in between" if others else None
+            return self._no_checkpoint(entry, holder)
+        lost_most = (entry.cached_tokens or 0) < entry.reusable_tokens / 2
+        if nothing_known and lost_most and 0 < self._survived_tokens < between_tokens:
+            where = f"{ran}, and no prefix before it outlasted more than {self._survived_tokens:,}"
+            return Reason(ServerCause.EVICTED, "inferred", where)
+        self._misses_without_rival |= not between and not entry.cached_tokens and entry.reusable_tokens > FEW_TOKENS
+        return Reason(ServerCause.UNEXPLAINED, None, f"{between[0].name} ran in between; {ran}" if between else None)
+
+    def _displaced(self, entry: Entry, between: list[_Served], one_slot_tokens: int) -> Reason | None:
+        """Infers a single slot, from a count that is what the request just before this one left behind."""
+        if not self._has_hit or not habits_of(self._facts.engine).has_slots:
+            return None
+        if self._survived_tokens or self._misses_without_rival:
+            return None
+        rivals = {each.conversation for each in between if not each.is_side}
+        if len(rivals) > MOST_DISPLACING_CONVERSATIONS or entry.reusable_tokens - one_slot_tokens <= FEW_TOKENS:
+            return None
+        if abs((entry.cached_tokens or 0) - one_slot_tokens) > FEW_TOKENS + one_slot_tokens / 10:
+            return None
+        where = f"{between[-1].name} ran in between, and the server reused only what that request shares with this one"
+        detail = Detail.SIDE_REQUEST if between[-1].is_side else None
+        return Reason(ServerCause.SLOT_OVERWRITTEN, "inferred", where, detail)
+
+    def _no_checkpoint(self, entry: Entry, holder: _Served) -> Reason:
+        where = (
+            f"the prompt shares {entry.reusable_tokens:,} tokens with {holder.name}, but the server went back to token "
+            f"{entry.cached_tokens:,}, and this model's layers roll back only to a saved state"
+        )
+        engine = self._facts.engine
+        has_flag = self._facts.may_have_windows and (engine is None or habits_of(engine).whole_window_flag)
+        return Reason(ServerCause.NO_CHECKPOINT, "inferred", where, Detail.WINDOW_MAY_BE_KEPT if has_flag else None)
 
     def _remember(self, entry: Entry, call: Call) -> None:
         reply = call.reply
         served = _Served(
             f"{entry.conversation} turn {entry.turn}" + ("" if entry.kind == "turn" else f" ({entry.kind})"),
+            entry.conversation,
+            entry.kind != "turn",
             reply.slot,
             None if call.sent_s is None or reply.ttft_s is None else call.sent_s + reply.ttft_s,
             entry.prompt_tokens,

@@ -4,73 +4,50 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from datetime import date
+from copy import deepcopy
+from datetime import datetime
 from functools import lru_cache
 from operator import add
 from typing import Any, NoReturn, Self
 
 from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from prefixbench.chat import PIECE, Json, Message, Request
 from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE, Model
+from prefixbench.models.dialects import ATTACHMENT_MARK, Dialect
 from prefixbench.models.tokenizer import load_tokenizer, special_token_names
 from prefixbench.prefix import Tokens, as_tokens
 
+__all__ = ["Dialect", "Prompter"]
+
 Encode = Callable[[list[str]], list[Tokens]]
 CHATML_MARKS = ("<|im_start|>", "<|im_end|>")
-_WORD = re.compile(rf"<\|im_\w{{3,5}}\|>| ?(?:{PIECE.pattern})|\s+")
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What a server does to a request before its template sees it, and how it loads the tokenizer."""
-
-    parses_arguments: bool = True
-    part_separator: str = "\n"
-    reads_reasoning_key: bool = True  # `reasoning` counts as `reasoning_content`
-    rebuilds_tools: bool = True  # as name, description and parameters, in this order
-    missing_description: str | None = None
-    obeys_tool_choice: bool = False  # "none" takes the tools out of the prompt
-    uses_transformers: bool = False  # which may build another tokenizer than tokenizer.json describes
-
-    def message(self, message: Message) -> Message:
-        content = message.get("content") or ""
-        if not isinstance(content, str):
-            content = self.part_separator.join(part["text"] for part in content if "text" in part)
-        message = {**message, "content": content}
-        if (reasoning := message.pop("reasoning", None)) and self.reads_reasoning_key:
-            message["reasoning_content"] = reasoning
-        if self.parses_arguments and message.get("tool_calls"):
-            message["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in message["tool_calls"]]
-        return message
-
-    def tool(self, tool: Json) -> Json:
-        function = tool["function"]
-        if self.rebuilds_tools:
-            description = function.get("description", self.missing_description)
-            function = {"name": function["name"], "description": description, "parameters": function.get("parameters")}
-        return {"type": "function", "function": function}
+_SPECIAL = re.compile(r"<\|\w{1,30}\|>")
+_WORD = re.compile(rf"{_SPECIAL.pattern}| ?(?:{PIECE.pattern})|\s+")
+_CHANGES_ITS_INPUT = re.compile(r"\.(append|extend|insert|pop|remove|clear|update|setdefault|sort|reverse)\(")
+_TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 class Prompter:
     exact = True
+    attachment_tokens = 512  # for each image; the true size depends on the model
 
     def __init__(self, template: str, encode: Encode, marks: Sequence[str], dialect: Dialect, **names: str) -> None:
         self.template, self._encode, self._dialect = template, encode, dialect
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = _to_json
-        environment.globals.update(names, raise_exception=_refuse, strftime_now=date.today().strftime)
+        environment.globals.update(names, raise_exception=_refuse)
+        self._copies_input = bool(_CHANGES_ITS_INPUT.search(template))
+        self._is_harmony = "<|channel|>" in template and "thinking" in template
         try:
             self._template = environment.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template))
         except TemplateError as error:
             raise UserError(f"The chat template is not valid Jinja: {error}.") from None
         # No token spans the start of a special one, so the pieces between them tokenise alone.
-        self._mark = re.compile(f"({'|'.join(map(re.escape, sorted(marks, key=len, reverse=True))) or '(?!)'})")
+        patterns = [*map(re.escape, sorted(marks, key=len, reverse=True)), ATTACHMENT_MARK.pattern]
+        self._mark = re.compile(f"({'|'.join(patterns)})")
         self._known: dict[str, Tokens] = {}
 
     @classmethod
@@ -85,35 +62,54 @@ class Prompter:
         return cls(template, encode, marks, dialect, **names)
 
     @classmethod
-    def approximate(cls, template: str | None = None) -> Self:
+    def approximate(cls, template: str | None = None, dialect: Dialect | None = None) -> Self:
         """Needs no model: a word or a few signs stand for a token."""
 
         def encode(texts: list[str]) -> list[Tokens]:
             return ["".join(map(_word_token, _WORD.findall(text))) for text in texts]
 
         template = template or OUR_TEMPLATE.read_text(encoding="utf-8")
-        prompter = cls(template, encode, CHATML_MARKS, Dialect(), bos_token="", eos_token=CHATML_MARKS[1])
+        marks = list({*CHATML_MARKS, *_SPECIAL.findall(template)})
+        prompter = cls(template, encode, marks, dialect or Dialect(), bos_token="", eos_token=CHATML_MARKS[1])
         prompter.exact = False
         return prompter
 
-    def render(self, request: Request) -> str:
-        dialect, options = self._dialect, request.options
-        tools = [] if dialect.obeys_tool_choice and options.get("tool_choice") == "none" else request.tools
-        variables = {key: options[key] for key in ("reasoning_effort",) if key in options}
+    def render(self, request: Request, now: datetime | None = None) -> str:
+        """`now` is when the request was sent, for a template that writes the date. It is today by default."""
+        options = request.options
+        messages, tools = list(map(self._dialect.message, request.messages)), self._dialect.tools(request)
+        if self._is_harmony:
+            messages = list(map(_with_thinking, messages))
+        if self._copies_input:  # messages and tools are shared between requests
+            messages, tools = deepcopy((messages, tools))
+        variables: Json = {key: options[key] for key in ("reasoning_effort", "documents") if key in options}
         variables |= options.get("chat_template_kwargs") or {}
-        variables |= {"messages": list(map(dialect.message, request.messages)), "add_generation_prompt": True}
+        today = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0)
+        variables |= {"messages": messages, "tools": tools or None, "strftime_now": (now or today).strftime}
+        variables["add_generation_prompt"] = options.get("add_generation_prompt", True)
         try:
-            return self._template.render(variables | {"tools": list(map(dialect.tool, tools)) or None})
-        except (TemplateError, TypeError) as error:
+            return self._template.render(variables)
+        except _TEMPLATE_FAULTS as error:
             raise UserError(f"The chat template refuses a request ({error}): use another template.") from None
 
-    def tokens(self, requests: Sequence[Request]) -> list[Tokens]:
+    def tokens(self, requests: Sequence[Request], times: Sequence[datetime | None] = ()) -> list[Tokens]:
         """Each distinct piece of text is tokenised once, and several at a time."""
-        splits = (self._mark.split(self.render(request)) for request in requests)
+        splits = map(self._mark.split, map(self.render, requests, times or [None] * len(requests)))
         prompts = [[parts[0], *map(add, parts[1::2], parts[2::2])] for parts in splits]
         unknown = list({piece for pieces in prompts for piece in pieces if piece not in self._known})
-        self._known.update(zip(unknown, self._encode(unknown), strict=True))
+        texts = [ATTACHMENT_MARK.sub("", piece) for piece in unknown]
+        for piece, tokens in zip(unknown, self._encode(texts), strict=True):
+            attachment = ATTACHMENT_MARK.match(piece)
+            self._known[piece] = _word_token(attachment[0]) * self.attachment_tokens + tokens if attachment else tokens
         return ["".join(map(self._known.__getitem__, pieces)) for pieces in prompts]
+
+    def size_attachments(self, request: Request, prompt_tokens: int) -> None:
+        """Takes the size of an image from a server's count of a request that has some."""
+        attachments = len(ATTACHMENT_MARK.findall(self.render(request)))
+        if attachments:
+            missing_tokens = prompt_tokens - self.count(request)
+            self.attachment_tokens = max(1, self.attachment_tokens + missing_tokens // attachments)
+            self._known.clear()
 
     def count(self, request: Request) -> int:
         return len(self.tokens([request])[0])
@@ -132,8 +128,9 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _parsed(function: Json) -> Json:
-    try:
-        return {**function, "arguments": json.loads(function["arguments"])}
-    except ValueError:
-        return function
+def _with_thinking(message: Message) -> Message:
+    """gpt-oss reads reasoning as `thinking`, and takes either that or text beside a tool call."""
+    if not message.get("reasoning_content"):
+        return message
+    content = "" if message.get("tool_calls") else message["content"]
+    return {**message, "thinking": message["reasoning_content"], "content": content}

@@ -11,7 +11,7 @@ from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.analysis.tables import Run, load
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
-from prefixbench.misses.findings import counted, findings
+from prefixbench.misses.findings import Finding, counted, findings
 from prefixbench.models import WEIGHTLESS
 from prefixbench.report import arm_tables
 from prefixbench.report.ledger_tables import ledger_table
@@ -57,7 +57,7 @@ class Report:
         return [table for table in tables if table]
 
     @cached_property
-    def findings(self) -> list[Json]:
+    def findings(self) -> list[Finding]:
         if not self.run:
             return []
         entries = counted(entry for entries in self.run.entries.values() for entry in entries)

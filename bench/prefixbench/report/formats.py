@@ -19,7 +19,7 @@ def print_reports(reports: list[Report], form: str) -> None:
             sys.stdout, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n"
         )
         writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+        writer.writerows({key: inert(value) for key, value in row.items()} for row in rows)
     elif form == "markdown":
         print("\n\n".join(map(_markdown, reports)))
     elif form == "html":
@@ -40,7 +40,7 @@ def _rows(report: Report) -> list[Json]:
     return rows
 
 
-def _inert(value: object) -> object:
+def inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value
