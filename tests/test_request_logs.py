@@ -75,6 +75,12 @@ def test_options_are_kept_and_secrets_are_not(tmp_path, key):
     assert not (call.body or {}).keys() & {"api_key", "id_slot", "extra_headers"}
 
 
+def test_a_remote_tool_is_not_kept_for_a_replay(tmp_path):
+    tools = [{"type": "function", "name": "ls"}, {"type": "mcp", "authorization": "secret"}]
+    (call,) = read(tmp_path, [{"input": CHAT, "tools": tools}]).calls
+    assert call.body["tools"] == tools[:1]
+
+
 def test_bodies_share_their_history(tmp_path):
     first, second = read(tmp_path, [{"input": body["messages"]} for body in BODIES]).calls
     assert first.body["input"][1] is second.body["input"][1]

@@ -3,7 +3,8 @@
 from typing import Any
 
 from prefixbench.chat import Json, Message, split_system, tool_result
-from prefixbench.logs.base import Format, Transcript, clean_tools
+from prefixbench.logs.base import Format, clean_tools
+from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import as_text, content_of, function_call, image_part, parts_of, text_part
 
 

@@ -1,12 +1,11 @@
-"""What the formats share: clean messages, and a history that turns into calls."""
+"""What the formats share: clean messages, and the log that their calls go into."""
 
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -16,15 +15,9 @@ from prefixbench.chat import (
     Json,
     Message,
     Reply,
-    Request,
-    estimate_tokens,
-    request_tokens,
-    text_of,
-    with_text,
 )
 from prefixbench.errors import several
 from prefixbench.logs.look_alikes import USE_RECORD
-from prefixbench.text import Writer
 from prefixbench.wire.requests.parts import as_text, function_call, parts_of
 from prefixbench.wire.usage import read_usage
 
@@ -32,8 +25,6 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 FAILED = "A request that had failed when it was logged is left out"
 FOREIGN_BLOCKS = ("tool_use", "tool_result", "tool-call", "tool-result", "toolCall", "toolRequest", "toolResponse")
 MAX_DEPTH = 64
-LEAST_STAND_IN_TOKENS = 300
-MOST_STAND_IN_TOKENS = 100_000
 
 
 def digest(value: Any) -> bytes:
@@ -147,6 +138,7 @@ class Log:
     stored_responses: dict[str, list[Json]] = field(default_factory=dict)  # the items that each response id stands for
     forked_from: dict[str, str] = field(default_factory=dict)  # for each Codex session, the first of its family
     _names: Counter[str] = field(default_factory=Counter)
+    _plain_messages: dict[tuple[object, str], Message] = field(default_factory=dict)
     _pool: dict[tuple[object, bytes], Any] = field(default_factory=dict)
 
     def unique(self, name: str) -> str:
@@ -161,6 +153,17 @@ class Log:
         for kind in kinds:
             self.left_out.parts += 1
             self.counts[f"A part of a prompt, {kind[:40]}, has no chat form or is not in the log, and is left out"] += 1
+
+    def message(self, raw: Any) -> Message:
+        """Gives the one clean object for a message. Most are a role and a text, which are quicker to look up."""
+        if isinstance(raw, dict) and len(raw) == 2 and isinstance(text := raw.get("content"), str):
+            key = raw.get("role"), text
+            message = self._plain_messages.get(key)
+            if message is None:
+                message = self._plain_messages[key] = clean_message(raw)
+            return message
+        shared: Message = self.shared(raw, clean_message)
+        return shared
 
     def shared(self, raw: Any, clean: Callable[[Any], Any]) -> Any:
         """One object for all equal values, since each request of a log repeats its history."""
@@ -185,90 +188,3 @@ class Format:
 
     def finish(self) -> None:
         pass
-
-
-class Transcript:
-    """A history in which each assistant message is one call."""
-
-    def __init__(self, log: Log, name: str, tools: Iterable[Json] = ()) -> None:
-        self.log, self.id, self.tools = log, log.unique(name), tuple(tools)
-        self.history: list[Message] = []
-        self.calls: list[Call] = []
-        self.pause_s: float | None = None
-        self._time_s: float | None = None
-
-    def add(self, message: Message, time: Any = None) -> None:
-        """A message that no call of this log wrote."""
-        self.history.append(message)
-        self.advance(time)
-
-    def advance(self, time: Any) -> None:
-        if (time_s := seconds_of(time)) is not None:
-            self._time_s = max(time_s, self._time_s or time_s)
-
-    def take(self, message: Message, time: Any = None, usage: Any = None) -> Call | None:
-        """Adds any message, and gives the call that it begins. Assistant messages in a row are one reply."""
-        if message["role"] != "assistant":
-            self.add(message, time)
-        elif self.calls and self.history and self.history[-1] is self.calls[-1].reply.message:
-            self.extend(self.calls[-1], message, time, usage)
-        else:
-            return self.begin_call(message, time, usage)
-        return None
-
-    def begin_call(self, message: Message, time: Any, usage: Any) -> Call | None:
-        if not self.history:
-            self.log.counts["A reply has no message before it, so it is history but not a call"] += 1
-            self.add(message, time)
-            return None
-        request, reply = Request(tuple(self.history), self.tools), Reply({"role": "assistant", "content": ""})
-        sent_s = self._time_s or seconds_of(time)
-        call = Call(self.id, request, reply, sent_s, pause_s=self.pause_s, server=self.log.server)
-        self.extend(call, message, time, usage)
-        self.history.append(reply.message)
-        self.calls.append(call)
-        self.log.calls.append(call)
-        self.pause_s = None
-        return call
-
-    def extend(self, call: Call, more: Message, time: Any, usage: Any) -> None:
-        """Adds to a reply that is logged in several pieces."""
-        if usage:
-            with_usage(call.reply, usage)
-        message = call.reply.message
-        for key, value in more.items():
-            if key == "tool_calls":
-                message[key] = [*message.get(key, ()), *value]
-            elif key in ("content", "reasoning_content") and message.get(key):
-                texts = (text_of({"content": each}) for each in (message[key], value))
-                message[key] = "\n".join(filter(None, texts))
-            else:
-                message[key] = value
-        self.advance(time)
-        if self._time_s is not None and call.sent_s is not None:
-            call.reply.total_s = self._time_s - call.sent_s
-
-    def add_stand_in(self, kind: str) -> None:
-        """Makes up for a system prompt and tools that the log lacks, by the first call that has a count."""
-        first = next((call for call in self.calls if call.reply.prompt_tokens), None)
-        missing = (first.reply.prompt_tokens or 0) - request_tokens(first.request) if first else 0
-        if missing < LEAST_STAND_IN_TOKENS:
-            return
-        self.log.counts["A stand-in, sized from recorded usage, replaces a missing system prompt and tools"] += 1
-        text = _stand_in(kind, min(missing, MOST_STAND_IN_TOKENS))
-        tops: dict[str, Message] = {}
-        for call in self.calls:
-            messages = list(call.request.messages)
-            own = messages.pop(0) if messages[0]["role"] == "system" else {"role": "system", "content": ""}
-            top = tops.setdefault(text_of(own), with_text(own, after=text))
-            call.request = replace(call.request, messages=(top, *messages))
-
-
-@lru_cache(maxsize=256)
-def _stand_in(kind: str, tokens: int) -> str:
-    """Stand-ins of one kind begin alike, as the real prompts do."""
-    writer, sentences = Writer(f"{kind} stand-in"), []
-    while tokens > 0:
-        sentences.append(writer.sentence())
-        tokens -= estimate_tokens.__wrapped__(sentences[-1])
-    return " ".join(sentences)

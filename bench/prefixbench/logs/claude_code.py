@@ -4,9 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from prefixbench.chat import Call, Json, Message
-from prefixbench.logs.base import Format, Log, Transcript, digest
+from prefixbench.logs.base import Format, Log, digest
 from prefixbench.logs.claude_attachments import attachment_blocks
 from prefixbench.logs.other_apis import chat_usage
+from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.messages import MessagesConverter
 from prefixbench.wire.requests.parts import content_of, parts_of
 

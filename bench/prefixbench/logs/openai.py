@@ -1,13 +1,15 @@
 """Requests in any of the three APIs, and OpenAI-style trajectories. Each value of a file is judged by itself."""
 
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from prefixbench.chat import Api, Call, Json, Reply, Request
-from prefixbench.logs.base import FAILED, Format, Transcript, clean_message, clean_tools, digest, seconds_of, with_usage
+from prefixbench.logs.base import FAILED, Format, clean_message, clean_tools, digest, seconds_of, with_usage
 from prefixbench.logs.other_apis import chat_choice, chat_request, chat_usage, kept_body, store_response
+from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.convert import api_of, cache_use, session_of
 from prefixbench.wire.requests.parts import cache_options
 
+APIS = get_args(Api)
 ID_KEYS = ("conversation_id", "session_id", "thread_id")
 BODY_KEYS = ("body", "request", "request_body")
 # With one of these, a last assistant message is the start of the reply, and not the end of a trajectory.
@@ -24,7 +26,10 @@ def _is_messages(value: Any) -> bool:
 def _body(value: Json) -> Json:
     """Gives the request in a logged call, which may be wrapped twice."""
     for _ in range(2):
-        value = next((value[key] for key in BODY_KEYS if isinstance(value.get(key), dict)), value)
+        for key in BODY_KEYS:
+            if isinstance(value.get(key), dict):
+                value = value[key]
+                break
     return value
 
 
@@ -34,9 +39,8 @@ def _response(value: Json) -> Json:
 
 
 def _api(value: Json, body: Json) -> Api | None:
-    for api in get_args(Api):
-        if value.get("api") == api:
-            return api  # type: ignore[no-any-return]
+    if value.get("api") in APIS:
+        return cast(Api, value["api"])
     if str(value.get("url")).endswith("/embeddings"):
         return None
     return "messages" if _response(value).get("type") == "message" else api_of(body)
@@ -73,7 +77,7 @@ class OpenAi(Format):
     def _request(self, raw_messages: list[Any], body: Json) -> Request:
         if body.get("system"):
             raw_messages = [{"role": "system", "content": body["system"]}, *raw_messages]
-        messages = tuple(self.log.shared(message, clean_message) for message in raw_messages)
+        messages = tuple(map(self.log.message, raw_messages))
         # With emulated function calling, OpenHands logs tools that it describes in the prompt instead.
         raw_tools = None if "raw_messages" in body else body.get("tools") or body.get("functions")
         tools = self.log.shared(raw_tools or [], clean_tools)

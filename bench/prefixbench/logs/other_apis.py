@@ -3,7 +3,7 @@
 from typing import Any
 
 from prefixbench.chat import Api, Json, Message, Request, text_of
-from prefixbench.logs.base import Log, checked_depth, clean_message, clean_tools
+from prefixbench.logs.base import Log, checked_depth, clean_tools
 from prefixbench.wire.requests.convert import to_chat
 from prefixbench.wire.requests.messages import MessagesConverter
 from prefixbench.wire.requests.parts import CACHE_OPTIONS
@@ -12,7 +12,7 @@ from prefixbench.wire.requests.responses import ResponsesConverter, items_of
 # A replay sends the body again, and any other field may hold a credential or a slot.
 BODY_FIELDS = {
     *CACHE_OPTIONS,
-    *"""model stream temperature top_p top_k tools metadata cache_prompt messages system max_tokens stop_sequences
+    *"""model stream temperature top_p top_k tools cache_prompt messages system max_tokens stop_sequences
     thinking output_config input instructions max_output_tokens reasoning text include store truncation
     prompt_cache_key previous_response_id conversation prompt""".split(),
 }
@@ -29,6 +29,8 @@ def kept_body(body: Json, log: Log) -> Json:
     for key, value in body.items():
         if key in ("input", "messages") and isinstance(value, list):
             kept[key] = [log.shared(item, checked_depth) for item in value]
+        elif key == "tools" and value:  # a remote tool carries the credentials with which a server would call it
+            kept[key] = log.shared([tool for tool in value if tool.get("type") != "mcp"], checked_depth)
         elif key in BODY_FIELDS:
             kept[key] = log.shared(value, checked_depth)
     if kept.get("previous_response_id") in log.stored_responses:
@@ -44,7 +46,7 @@ def chat_request(body: Json, api: Api, server: str | None, log: Log) -> Request:
             "The log names no server, so a request is read as it was sent; --server converts it as one does"
         ] += 1
     request = converted.request
-    messages = tuple(log.shared(message, clean_message) for message in request.messages)
+    messages = tuple(map(log.message, request.messages))
     if not messages:
         raise ValueError("it has no messages")
     return Request(messages, log.shared(request.tools, clean_tools), cache=request.cache, options=request.options)

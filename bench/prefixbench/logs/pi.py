@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prefixbench.chat import Json, Message, text_of, user
-from prefixbench.logs.base import FAILED, Format, Log, Transcript, checked_depth, digest, seconds_of
+from prefixbench.logs.base import FAILED, Format, Log, checked_depth, digest, seconds_of
+from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import chat_tool, content_of, function_call, inline_image_part, parts_of
 
 INPUT_COUNTS = ("input", "cacheRead", "cacheWrite")

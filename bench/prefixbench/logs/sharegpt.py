@@ -3,7 +3,8 @@
 import json
 
 from prefixbench.chat import Json, Message, tool_result
-from prefixbench.logs.base import Format, Transcript, clean_tools
+from prefixbench.logs.base import Format, clean_tools
+from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import as_text, function_call
 
 ROLES = {"human": "user", "user": "user", "gpt": "assistant", "chatgpt": "assistant", "assistant": "assistant"}
