@@ -19,7 +19,7 @@ from prefixbench.chat import (
 from prefixbench.errors import several
 from prefixbench.logs.look_alikes import USE_RECORD
 from prefixbench.wire.requests.parts import as_text, function_call, parts_of
-from prefixbench.wire.usage import read_usage
+from prefixbench.wire.usage import read_messages_usage, read_responses_usage, read_usage
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 FAILED = "A request that had failed when it was logged is left out"
@@ -103,10 +103,14 @@ def seconds_of(value: Any) -> float | None:
 
 
 def with_usage(reply: Reply, usage: Any) -> Reply:
-    counts = read_usage(usage or {})
-    if not all(count is None or (type(count) in (int, float) and count == abs(int(count))) for count in counts):
-        raise ValueError("its usage has a count that is not a whole number")
-    reply.prompt_tokens, reply.cached_tokens, reply.output_tokens = (None if n is None else int(n) for n in counts)
+    """Sets a reply's counts from the usage of any of the three APIs."""
+    if not usage or "prompt_tokens" in usage or not usage.keys() & {"input_tokens", "output_tokens"}:
+        counts = read_usage(usage or {})
+    elif "input_tokens_details" in usage:
+        counts = read_responses_usage(usage)
+    else:
+        counts = read_messages_usage(usage)
+    reply.prompt_tokens, reply.cached_tokens, reply.output_tokens = counts
     return reply
 
 

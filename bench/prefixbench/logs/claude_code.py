@@ -6,7 +6,6 @@ from typing import Any
 from prefixbench.chat import Call, Json, Message
 from prefixbench.logs.base import Format, Log, digest
 from prefixbench.logs.claude_attachments import attachment_blocks
-from prefixbench.logs.other_apis import chat_usage
 from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.messages import MessagesConverter
 from prefixbench.wire.requests.parts import content_of, parts_of
@@ -84,7 +83,7 @@ class ClaudeCode(Format):
         raw, time = value["message"], value.get("timestamp")
         if raw.get("model") == "<synthetic>":
             return
-        message, usage = self._converter.assistant(raw["content"]), chat_usage(raw.get("usage"))
+        message, usage = self._converter.assistant(raw["content"]), raw.get("usage")
         message_id = raw.get("id")
         if message_id in self._calls:  # one call spans several lines
             thread.extend(self._calls[message_id], message, time, usage)

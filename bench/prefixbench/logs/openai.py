@@ -4,7 +4,7 @@ from typing import Any, cast, get_args
 
 from prefixbench.chat import Api, Call, Json, Reply, Request
 from prefixbench.logs.base import FAILED, Format, clean_message, clean_tools, digest, seconds_of, with_usage
-from prefixbench.logs.other_apis import chat_choice, chat_request, chat_usage, kept_body, store_response
+from prefixbench.logs.other_apis import chat_choice, chat_request, kept_body, store_response
 from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.convert import api_of, cache_use, session_of
 from prefixbench.wire.requests.parts import cache_options
@@ -128,7 +128,7 @@ class OpenAi(Format):
                 transcript.add(message)
             else:
                 usage = raw.get("usage") or (extra.get("response") or {}).get("usage")
-                transcript.take(message, raw.get("timestamp") or extra.get("timestamp"), chat_usage(usage))
+                transcript.take(message, raw.get("timestamp") or extra.get("timestamp"), usage)
         # SWE-agent's steps say how long each action took, and what was really sent for it.
         steps = value.get("trajectory") if "history" in value else None
         for number, (call, step) in enumerate(zip(transcript.calls, steps or (), strict=False)):
@@ -146,7 +146,7 @@ def _reply(value: Json) -> tuple[Reply, float | None]:
     """Gives the reply of a logged call, and the time at which its request was sent."""
     response = _response(value)
     usage = response.get("usage") or value.get("usage") or response.get("raw_usage")
-    reply, choice = with_usage(Reply(), chat_usage(usage)), chat_choice(response)
+    reply, choice = with_usage(Reply(), usage), chat_choice(response)
     if choice.get("message"):
         reply.message = clean_message({"role": "assistant", **choice["message"]})
     reply.finish_reason = str(choice["finish_reason"]) if choice.get("finish_reason") else None

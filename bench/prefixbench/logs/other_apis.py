@@ -1,7 +1,5 @@
 """Logged calls in the Responses and Messages APIs."""
 
-from typing import Any
-
 from prefixbench.chat import Api, Json, Message, Request, text_of
 from prefixbench.logs.base import Log, checked_depth, clean_tools
 from prefixbench.wire.requests.convert import to_chat
@@ -16,7 +14,6 @@ BODY_FIELDS = {
     thinking output_config input instructions max_output_tokens reasoning text include store truncation
     prompt_cache_key previous_response_id conversation prompt""".split(),
 }
-ANTHROPIC_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "tool_use": "tool_calls", "max_tokens": "length"}
 
 
@@ -83,13 +80,3 @@ def chat_choice(response: Json) -> Json:
         return {"message": message, "finish_reason": FINISH_REASONS.get(reason, reason or None)}
     choices: list[Json] = response.get("choices") or [{}]
     return choices[0]
-
-
-def chat_usage(usage: Any) -> Any:
-    """Renames the counts of the other two APIs. Anthropic's `input_tokens` leaves out what its cache counts hold."""
-    if not usage or "prompt_tokens" in usage or not usage.keys() & {"input_tokens", "output_tokens"}:
-        return usage
-    renamed = {**usage, "completion_tokens": usage.get("output_tokens")}
-    if usage.get("input_tokens") is not None:
-        renamed["prompt_tokens"] = sum(usage.get(key) or 0 for key in ANTHROPIC_INPUT_COUNTS)
-    return renamed | {"prompt_tokens_details": usage.get("input_tokens_details")}
