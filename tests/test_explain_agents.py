@@ -188,6 +188,13 @@ def test_a_count_that_stays_at_a_limit_is_a_cut_prompt(tmp_path):
     assert explanation.failures(0)
 
 
+def test_a_round_count_is_no_limit_when_reasoning_or_a_larger_prompt_explains_it(tmp_path):
+    thought = {**A1, "reasoning_content": Writer("thought").prose(2000)}
+    assert explained(tmp_path, [counted([S, U1, thought, U2], 1024, None)]).gaps == []
+    digits = [S, user("1234567 " * 600)]
+    assert explained(tmp_path, [counted(digits, 1024, None), counted([*digits, A1, U2], 1130, None)]).gaps == []
+
+
 def test_lines_left_out_fail_the_gate_and_csv_is_inert(tmp_path, cli):
     log = write_log(tmp_path / "log", [body(each, session_id="=1+1") for each in ([S, U1], LOOP)])
     log.write_text(log.read_text() + '\n{"messages": [{"role": \n')

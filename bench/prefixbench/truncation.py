@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prefixbench.chat import Call, Reply, Request, estimate_tokens, request_tokens, text_of
+from prefixbench.chat import Call, Reply, Request, estimate_tokens, text_of, tools_tokens
 
 # No tokenizer is known to need less than this share of `_least_tokens`.
 LEAST_SHARE = 0.6
@@ -39,12 +39,13 @@ def cut_calls(calls: Sequence[Call]) -> set[int]:
     """Returns the places of the logged calls whose prompts the server seems to have cut."""
     cut: set[int] = set()
     latest: dict[str, list[int]] = {}  # of each conversation, the last calls that grew and all got one count
+    largest = max((call.reply.prompt_tokens or 0 for call in calls), default=0)
     for number, call in enumerate(calls):
         count = call.reply.prompt_tokens
         if not count:
             continue
-        at_limit = _looks_like_a_limit(count)
-        if too_short(call.request, call.reply) or (at_limit and request_tokens(call.request) > CLEAR_EXCESS * count):
+        at_limit = _looks_like_a_limit(count) and count >= largest - LIMIT_SLACK_TOKENS
+        if too_short(call.request, call.reply) or (at_limit and _usual_tokens(call.request) > CLEAR_EXCESS * count):
             cut.add(number)
         stuck = latest.setdefault(call.conversation, [])
         if stuck and not _grew_uncounted(calls[stuck[-1]], call):
@@ -53,6 +54,11 @@ def cut_calls(calls: Sequence[Call]) -> set[int]:
         if len(stuck) >= (2 if at_limit else 3):
             cut.update(stuck[-3:])
     return cut
+
+
+def _usual_tokens(request: Request) -> float:
+    """Estimates the text and the tools, without the reasoning that a template may drop."""
+    return _least_tokens(request) / LEAST_SHARE + tools_tokens(request.tools)
 
 
 def _looks_like_a_limit(count: int) -> bool:
