@@ -1,6 +1,6 @@
 # What background work costs when conversations compete: keepwarm with and without its prewarm, as load grows.
 server: {context: 4096}
-workload: {kind: tasks, conversations: 16, tasks: 5, calls: 1, result_tokens: 330, seed: 404}
+workload: {kind: tasks, conversations: 16, tasks: 5, calls: 1, result_tokens: 290, seed: 404}
 summaries: scripted
 load: {pause_s: 10, pin_slots: true}
 repeats: 3

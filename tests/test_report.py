@@ -1,11 +1,13 @@
 import json
+import math
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import prefixbench
 from prefixbench import UserError
-from prefixbench.analysis.stats import paired, t_quantile
+from prefixbench.analysis.stats import joint_intervals, paired_ratio
 from prefixbench.chat import user
 from prefixbench.experiment import load_experiment
 from prefixbench.records import Pass, Record
@@ -20,7 +22,7 @@ DEMO_METRICS = {"ttft": 2.0, "ttft_per_iteration": [2.0, 1.0], "total_time": 3.5
 DEMO_METRICS |= {"cache_misses": 1, "prompt_tokens": 1000, "completion_tokens": 9, "cached_tokens": 400}
 
 
-def written(folder, waits, scale=1, hardware="a", **changes):
+def written(folder, waits, scale=1, hardware="a", rounds=3, failure=None, **changes):
     """A run with one arm for each key of `waits`, and a two-turn conversation for each wait."""
     experiment = load_experiment({"strategies": [{"correct": {"label": label}} for label in waits]})
     meta = run_meta(experiment, server_groups(experiment), {experiment.config.workload: "script"}, Mode())
@@ -32,8 +34,12 @@ def written(folder, waits, scale=1, hardware="a", **changes):
                     fields = {"kind": "turn", "status": "ok", "ttft_s": wait_s / 2, "total_s": wait_s}
                     fields |= {"prompt_tokens": 100 * scale, "cached_tokens": 80 * turn * scale}
                     fields |= changes if number == 0 else {}
+                    fields |= {"number": 2 * number + turn, "round": number}
                     store.add(Record(arm=arm, strategy="correct", conversation=f"c{number}", turn=turn, **fields))
-            store.add(Pass(arm=arm, cold="flush", hardware=hardware))
+            status = "failed" if failure else "ok"
+            store.add(
+                Pass(arm=arm, status=status, error=failure, hardware=hardware, sitting=str(folder), rounds=rounds)
+            )
     return prefixbench.load(folder)
 
 
@@ -54,19 +60,53 @@ def test_lateness_counts_as_wait(tmp_path):
     assert written(tmp_path, {"a": [1]}, late_s=0.5).summary().wait_s[0] == 2
 
 
-def test_the_interval_is_a_paired_t_interval():
-    gap = paired(pd.Series([11.0, 22, 33]), pd.Series([10.0, 20, 30]))
-    assert (gap.mean, gap.high) == (2, pytest.approx(2 + 4.302653 / 3**0.5))
-    assert t_quantile(30) == pytest.approx(2.042272, abs=1e-4)
-    assert paired(pd.Series([1.0, 2]), pd.Series([1.0, 2, 3])) is None
+def test_the_interval_is_a_t_interval_of_the_ratios_logarithm():
+    ratio = paired_ratio(pd.Series([18.0, 20, 22]), pd.Series([10.0, 10, 10]))
+    assert (ratio.value, ratio.interval().high) == (2, pytest.approx(2 * math.exp(4.302653 * 0.1 / 3**0.5)))
+    assert paired_ratio(pd.Series([1.0, 2]), pd.Series([1.0, 2, 3])) is None
+
+
+@pytest.mark.parametrize("arms", [2, 10])
+def test_identical_arms_on_a_drifting_machine_are_seldom_called_different(arms):
+    rng, called = np.random.default_rng(arms), 0
+    for _ in range(300):
+        drift = rng.normal(0, 0.05, 5 * arms).cumsum().reshape(5, arms)
+        waits = np.exp(rng.permuted(drift, axis=1) + rng.normal(0, 0.05, (5, arms))) * rng.uniform(1, 2, (5, 1))
+        ratios = [paired_ratio(pd.Series(waits[:, arm]), pd.Series(waits[:, 0])) for arm in range(1, arms)]
+        called += any(not interval.low <= 1 <= interval.high for interval in joint_intervals(ratios))
+    assert called <= 300 * 0.07
 
 
 def test_verdicts(tmp_path):
-    waits = {"base": [5, 6, 7], "quick": [1, 2.1, 3], "slow": [9, 10.1, 11], "noisy": [2, 9, 6]}
+    waits = {"base": [5, 6, 7], "quick": [1.7, 2, 2.4], "slow": [9, 10.9, 12.5], "noisy": [2, 9, 6]}
     report = run_report(written(tmp_path / "a", waits))
     assert [row["verdict"] for row in report.rows] == ["baseline", "faster", "slower", "no clear difference"]
-    assert report.verdicts == ["Use quick: it waits 2.03 s per conversation, 66% less than base."]
-    assert run_report(written(tmp_path / "b", {"a": [5, 6], "b": [1, 1]})).rows[1]["verdict"] == "too few to compare"
+    assert report.verdicts == [
+        "Use quick: it waits 2.03 s per conversation, 66% less than base. Worst of all, slow waits 1.80 times as long."
+    ]
+
+
+def test_too_few_is_never_no_difference(tmp_path):
+    report = run_report(written(tmp_path, {"a": [5, 6], "b": [1, 1]}, cached_tokens=None))
+    assert report.rows[1]["verdict"] == "too few to compare"
+    assert report.verdicts[0].endswith("There are too few conversations to compare b: at least 3 are needed.")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(0.8, "no clear difference"), (0.3, "faster")])
+def test_arms_that_did_not_take_turns_must_differ_by_more_than_drift(tmp_path, factor, verdict):
+    result = written(tmp_path, {"a": [5, 6, 7], "b": [5 * factor, 6 * factor, 7 * factor]}, rounds=1)
+    assert result.summary().verdict[1] == verdict
+
+
+@pytest.mark.parametrize("name", ["requests.jsonl", "arms.jsonl"])
+@pytest.mark.parametrize("change", [lambda lines: lines + lines[-1:], lambda lines: lines[:-1]])
+def test_doubled_or_missing_lines_give_no_verdict(tmp_path, name, change):
+    written(tmp_path, {"a": [5, 6, 7], "b": [1, 2, 3]})
+    (tmp_path / name).write_text("".join(change((tmp_path / name).read_text().splitlines(True))))
+    report = run_report(prefixbench.load(tmp_path))
+    assert report.rows[0]["status"] == "ok"
+    assert report.rows[1]["verdict"] in ("damaged", "incomplete")
+    assert "Not compared: b" in report.verdicts[0]
 
 
 def test_tables_fit_100_columns_and_cut_no_digit(tmp_path, capsys):
@@ -109,7 +149,7 @@ def test_a_damaged_line_and_a_newer_format_are_named(tmp_path):
     ("later", "options", "status", "said"),
     [
         ([5.1, 5.9, 7], {}, 0, "no clear difference"),
-        ([5.1, 6.1, 7.1], {}, 0, "slower"),
+        ([5, 6, 7], {"cached_tokens": None}, 1, "no counts"),
         ([7, 8.1, 9], {}, 1, "wait 6 → 8.033"),
         ([5, 6, 7], {"scale": 2}, 1, "uncached tokens 120 → 240"),
         ([5, 6, 7], {"hardware": "b"}, 1, "unlike hardware"),
@@ -122,6 +162,16 @@ def test_two_runs_are_compared_and_a_regression_fails_the_gate(tmp_path, cli, la
     result = cli("report", "before", "after", "--fail-over", 5)
     assert result.returncode == status
     assert said in result.stdout + result.stderr
+
+
+def test_the_gate_fails_when_the_earlier_arm_failed_or_followed_older_rules(tmp_path):
+    later = written(tmp_path / "after", {"a": [5, 6, 7]})
+    failed = written(tmp_path / "failed", {"a": [5, 6, 7]}, failure="It broke.")
+    older = written(tmp_path / "older", {"a": [5, 6, 7]})
+    (older.folder / "run.json").write_text(json.dumps(older.meta | {"format": 1}))
+    for earlier, reason in ((failed, "the earlier arm is marked failed"), (older, "measured by older rules")):
+        comparison = reports([earlier.folder, later.folder], 0.1)[1].comparison
+        assert comparison.regressions(5) == [f"a cannot be compared ({reason})"]
 
 
 def test_a_users_text_is_left_out_unless_asked_for_and_stays_text(tmp_path, cli):

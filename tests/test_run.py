@@ -121,10 +121,10 @@ def test_a_folder_is_never_mixed_or_overwritten(six_modes, tmp_path):
 
 @pytest.mark.parametrize("blow", ["ctrl-c", "kill -9", "server dies"])
 def test_nothing_is_lost_or_counted_twice(tmp_path, cli, blow):
-    arguments = ["run", "smoke", "--out", "out", "--set", "load.pause_s=0.15"]
+    arguments = ["run", "smoke", "--out", "out", "--set", "workload.result_tokens=600"]
     records = tmp_path / "out/requests.jsonl"
     with subprocess.Popen([*PREFIXBENCH, *arguments], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as runner:
-        eventually(lambda: records.exists() and b"dynamic_system" in records.read_bytes())
+        eventually(lambda: records.exists() and b'"round":1' in records.read_bytes())
         runner.send_signal(signal.SIGSTOP)
         children = psutil.Process(runner.pid).children(recursive=True)
         if blow == "server dies":
@@ -137,18 +137,25 @@ def test_nothing_is_lost_or_counted_twice(tmp_path, cli, blow):
     eventually(lambda: gone(children))
     with records.open("ab") as file:
         file.write(b'{"arm": "dyna')
-    first, second = json.loads(cli("report", "out", "--format", "json").stdout)
-    assert (first["status"], second["status"]) == ("ok", "failed" if blow == "server dies" else "incomplete")
+    statuses = {row["status"] for row in json.loads(cli("report", "out", "--format", "json").stdout)}
+    assert statuses == ({"ok", "failed"} if blow == "server dies" else {"incomplete"})
+    first_round = records.read_bytes().splitlines()[:4]
 
     assert cli(*arguments).returncode == 0
-    requests = prefixbench.load(tmp_path / "out").requests
-    assert len(requests) == len(requests.drop_duplicates(["arm", "conversation", "turn"])) == 24
-    assert requests.cached_tokens[12] == 0
+    result = prefixbench.load(tmp_path / "out")
+    assert len(result.requests) == len(result.requests.drop_duplicates(["arm", "conversation", "turn"])) == 24
+    assert list(result.requests.groupby("arm").cached_tokens.first()) == [0, 0]
+    assert by_arm(result).new_tokens.notna().all()
+    assert by_arm(result).counters_agree.all()
+    if blow != "server dies":
+        assert records.read_bytes().splitlines()[:4] == first_round
+        assert not by_arm(result).timed_apart.any()
 
 
-def test_repeats_vary_the_order_of_arms(tmp_path):
+def test_arms_take_turns_in_a_varying_order(tmp_path):
     result = run(tmp_path, "smoke", repeats=2, server__host_cache_mib=0)
-    assert list(result.passes.arm) == ["correct", "dynamic_system", "dynamic_system", "correct"]
+    firsts = result.requests.groupby(["repeat", "round"]).arm.first()
+    assert (len(firsts), set(firsts)) == (6, {"correct", "dynamic_system"})
     assert set(result.passes.cold) == {"flush"}
 
 

@@ -216,4 +216,4 @@ def test_a_lost_detail_is_paid_for(tmp_path):
     assert "needed details" in rows.scripted["window"]
     own = result.requests[result.requests.arm == "model"]
     paid_s = own.ttft_s[own.kind == "turn"].sum() + own.total_s[own.kind != "turn"].sum()
-    assert rows.wait_s["model"] == pytest.approx(paid_s / 3)
+    assert rows.wait_s["model"] == pytest.approx(paid_s / 3 + rows.compute_s["model"])

@@ -59,13 +59,23 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
+class ScriptedReply:
+    """The reply that a replay goes on with, whatever the model writes."""
+
+    message: Message
+    was_cut_off: bool = False  # at the output limit, so it has no end token
+    output_tokens: int | None = None  # as its log counted them
+    matched_tokens: int | None = None  # set where the log shows that only its start matched what the model wrote
+
+
+@dataclass(frozen=True, slots=True)
 class Route:
     """How a request travels, apart from what it says."""
 
     conversation: str = ""
     seat: int | None = None  # requests with the same seat are pinned to the same slot
     abandon: Callable[[], bool] | None = None  # asked after each token
-    script: Reply | None = None  # the reply to leave in the cache, in place of what the model writes
+    script: ScriptedReply | None = None  # the reply to leave in the cache, in place of what the model writes
 
 
 @dataclass(slots=True)
@@ -116,6 +126,7 @@ class Turn:
     system: tuple[Message, ...] | None = None  # from a host that rewrites its system prompt
     need: Need | None = None
     recorded: Call | None = None
+    matched_tokens: int | None = None  # see ScriptedReply
 
 
 class Responder(Protocol):

@@ -23,9 +23,11 @@ class Checks:
     hits: bool = False
     renders_tools: bool | None = None
     unrelated_cached_tokens: int = 0  # the template's preamble, which any two prompts share
+    fixed_probe_tokens: int | None = None
     notes: list[str] = field(default_factory=list)
     _probe_tokens: int = PROBE_SIZES_TOKENS[0]
     _probes_made: int = 0
+    _reset_is_proven: bool = False
     _resets: list[Reset] = field(default_factory=list)
 
     def _fresh_probe(self) -> Request:
@@ -53,8 +55,11 @@ class Checks:
         launched = server.process is not None
         self._resets = [*server.engine.resets(), "nonce"] if launched else ["salt", "nonce"]
         await self._check_tools()
+        await self._measure_template()
         await self._check_hits()
         await self._warm_up()
+        # Where no hit can be seen, a cache may still exist.
+        server.caches_scripts = server.config.caching and (self.hits or not self.reports_cached)
         if not self.reports_cached:
             self.notes.append(f"The server reports no cached tokens, so they are unknown: {server.engine.count_fix}.")
         elif not self.hits and server.config.caching:
@@ -64,6 +69,13 @@ class Checks:
             self.notes.append(f"{problem}: its prefix cache seems to be off.")
         if not self.hits and not launched:
             self._resets = ["nonce"]  # a salt counts only where it is seen to work
+
+    async def _measure_template(self) -> None:
+        """The size of one fixed prompt shows a change of template, even on a server that does not tell its own."""
+        tool = function_tool("look_up", "Look a word up.", {"word": {"type": "string"}}, ["word"])
+        messages = [user("Hello."), {"role": "assistant", "content": "Hello."}, user("Go on.")]
+        reply = await self.server.send(Request(messages, [tool] if self.renders_tools else []))
+        self.fixed_probe_tokens = reply.prompt_tokens
 
     async def _warm_up(self) -> None:
         """A server's first long prompt, tool history and reply of several tokens each cost it extra time."""
@@ -107,7 +119,7 @@ class Checks:
             if self.hits or server.resolved.caching is False or not server.config.caching:
                 return
 
-    async def require_fit(self, arm: str, request: Request) -> None:
+    async def require_fit(self, arm: str, request: Request, is_private: bool = False) -> None:
         server = self.server
         tokens = await server.count_tokens(request)
         if tokens is None:  # nothing counts without running it
@@ -116,24 +128,36 @@ class Checks:
             server.nonce = None
             if reply.error or (server.engine.may_truncate and too_short(request, reply)):
                 why = reply.error or f"it kept {reply.prompt_tokens:,} of about {request_tokens(request):,} tokens"
+                if is_private:  # a server may quote the prompt, and this message is stored with the run
+                    why = why.partition(": ")[0]
                 error = RunError if reply.server_lost else UserError
                 raise error(f"The server cannot take the longest prompt of {arm} ({why}): raise its context.")
             tokens = reply.prompt_tokens or 0
         if server.known_context:
             require_room(arm, tokens + request.max_tokens + server.engine.output_margin_tokens, server.known_context)
 
-    async def cold_start(self) -> str:
-        """Empties the cache, or isolates what follows from it. Says how."""
+    async def cold_start(self, warms_up: bool = True) -> str:
+        """Empties the cache, or isolates what follows from it. Says how.
+
+        A kind of reset is proven once, with a probe. After that, the arm's own coldest request shows whether it worked.
+        """
         server = self.server
         if server.config.url and server.config.allow_flush and not await server.engine.flush(server.client):
             raise RunError("The server refused a flush: enable its flush route, or remove server.allow_flush.")
         if not self.hits:
             if server.config.caching:
                 await self._reset(self._resets[0])
-                await self._send(self._fresh_probe())
+                if warms_up:
+                    await self._send(self._fresh_probe())
             return "unverified" if server.config.caching else "caching off"
+        if self._reset_is_proven and await self._reset(self._resets[0]):
+            if warms_up and self._resets[0] == "restart":  # a new process is slow on its first request
+                await self._send(self._fresh_probe())
+                await server.engine.flush(server.client)
+            return self._resets[0]
         while self._resets:
-            if await self._proves_cold(self._resets[0]):
+            self._reset_is_proven = await self._proves_cold(self._resets[0])
+            if self._reset_is_proven:
                 return self._resets[0]
             self._resets.pop(0)
         raise RunError("The server still reports an old prompt as cached after every kind of reset.")

@@ -16,11 +16,12 @@ from prefixbench.chat import Json
 from prefixbench.console import say
 from prefixbench.errors import RunError, UserError
 from prefixbench.group import Group
+from prefixbench.live import live_testbed
 from prefixbench.loop import run_loop
 from prefixbench.records import Line, Pass
+from prefixbench.replay import run_server
 from prefixbench.server import checked_engine
 from prefixbench.store import Store
-from prefixbench.testbed import live_testbed
 
 Message = Line | tuple[str, str, Any]  # a line, ("server", name, description) or ("log", file name, bytes)
 BATCH_S = 1.0
@@ -39,7 +40,7 @@ def _on_worker(group: Group) -> Iterator[list[Message] | Exception]:
     outbox, done = _Outbox(), threading.Event()
     with tempfile.TemporaryDirectory(prefix="prefixbench-") as logs:
         pool = ThreadPoolExecutor(1)
-        work = pool.submit(run_loop, group.run(live_testbed, Path(logs), outbox, shows_bar=False))
+        work = pool.submit(run_loop, run_server(group, live_testbed, Path(logs), outbox, shows_bar=False))
         work.add_done_callback(lambda _: done.set())
         while not done.wait(BATCH_S) or not outbox.empty():
             yield [outbox.get() for _ in range(outbox.qsize())]
@@ -115,7 +116,7 @@ def _rest_of(group: Group, store: Store) -> Group | None:
     passes = [(arm, repeat) for arm, repeat in group.passes if (arm.name, repeat) not in store.finished]
     names = {(arm.name, repeat) for arm, repeat in passes}
     store.set_aside(lambda arm, repeat: (arm, repeat) in names)
-    return replace(group, passes=passes) if passes else None
+    return replace(group, passes=passes, progress={}) if passes else None
 
 
 def _receive(messages: list[Message] | Exception, store: Store) -> None:

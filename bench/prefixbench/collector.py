@@ -3,122 +3,140 @@
 import asyncio
 import contextlib
 import json
-import math
-from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 
 import psutil
 
 from prefixbench.engines import metrics
-from prefixbench.records import Line, Pass, Prompt, Record, Scrape
+from prefixbench.lag import LagMeter
+from prefixbench.records import Scrape
 from prefixbench.server import Server
-from prefixbench.session import Trial
+from prefixbench.sums import RequestSums
+from prefixbench.trial import Trial
 
 SCRAPE_EVERY_S = 5
 LEAST_WATCHED_S = 2
 BUSY_SHARE = 0.1
 SETTLE_S = 3  # counters move just after a stream ends
+MOST_READINGS = 3
 PRINTED_DIGITS = 6  # llama.cpp's precision
 
 
-@dataclass
-class Tally:
-    """Sums over an arm's records, on their way to `write`."""
-
-    write: Callable[[Line], None]
-    keeps_lines: bool = False  # for the ledger
-    prompts: list[Prompt] = field(default_factory=list)
-    records: list[Record] = field(default_factory=list)
-    ttfts_s: "array[float]" = field(default_factory=lambda: array("f"))
-    sums: dict[str, int | None] = field(default_factory=lambda: {"prompt_tokens": 0, "cached_tokens": 0})
-    failed: int = 0
-    first_error: str | None = None
-    overcounted: int = 0
-    least_cached_tokens: int | None = None
-
-    def add(self, line: Line) -> None:
-        self.write(line)
-        if isinstance(line, Prompt) and self.keeps_lines:
-            self.prompts.append(line)
-        if not isinstance(line, Record):
-            return
-        if self.keeps_lines:
-            self.records.append(line)
-        if line.ttft_s is not None:
-            self.ttfts_s.append(line.ttft_s)
-        if line.error:
-            self.failed += 1
-            self.first_error = self.first_error or line.error
-        for name, so_far in self.sums.items():
-            count = getattr(line, name)
-            self.sums[name] = None if count is None or so_far is None else so_far + count
-        if line.cached_tokens is not None:
-            self.overcounted += line.cached_tokens > (line.prompt_tokens or math.inf)
-            if self.least_cached_tokens is None or line.cached_tokens < self.least_cached_tokens:
-                self.least_cached_tokens = line.cached_tokens
-
-
 class Collector:
-    def __init__(self, servers: Sequence[Server]) -> None:
-        self.servers, self.server = servers, servers[0]
+    """Watches the servers, the machine and this client during each round of one arm."""
+
+    def __init__(self, servers: Sequence[Server], trial: Trial) -> None:
+        self._servers, self._engine, self._trial = servers, servers[0].engine, trial
         self._pages: list[tuple[float, list[object]]] = []  # parsed once timing has ended
+        self._lag = LagMeter()
         self._other_cpu_s = 0.0
+        self._watched_s = 0.0
 
-    async def start(self) -> None:
-        await self.scrape(0)
-        self._other_cpu_s = _other_cpu_s()
+    @contextlib.asynccontextmanager
+    async def measuring(self) -> AsyncIterator[None]:
+        trial = self._trial
+        first_page, sums_before = await self._settled_page(), self._request_sums()
+        other_cpu_s, began_at = _other_cpu_s(), time.perf_counter()
+        watchers = []
+        if trial.arm.load.overlapping:  # which leaves no gap to scrape in
+            watchers = [asyncio.create_task(self._scrape_often()), asyncio.create_task(self._lag.watch())]
+        else:
+            trial.between_turns = self._scrape_if_due
+        trial.stopwatch.start()
+        try:
+            yield
+        finally:
+            trial.stopwatch.stop()
+            for watcher in watchers:
+                watcher.cancel()
+        self._other_cpu_s += _other_cpu_s() - other_cpu_s
+        self._watched_s += time.perf_counter() - began_at
+        await self._compare_counters(first_page, self._request_sums().since(sums_before))
+        self._write_pages()
 
-    async def scrape(self, time_s: float) -> None:
-        if self.server.engine.counters:
-            self._pages.append((time_s, await self._fetch()))
+    def _request_sums(self) -> RequestSums:
+        return RequestSums.of([server.sums for server in self._servers])
 
     async def _fetch(self) -> list[object]:
-        return [await server.client.call("/metrics") for server in self.servers]
+        return [await server.client.call("/metrics") for server in self._servers] if self._engine.counters else []
 
-    async def scrape_if_due(self, trial: Trial) -> None:
-        if self._pages and trial.elapsed_s - self._pages[-1][0] >= SCRAPE_EVERY_S:
-            await self.scrape(trial.elapsed_s)
+    async def _settled_page(self) -> list[object]:
+        """Counters move just after a request ends, so this waits until two readings agree."""
+        page = await self._fetch()
+        for _ in range(MOST_READINGS if _samples(page) else 0):
+            await asyncio.sleep(self._engine.counter_delay_s)
+            earlier, page = page, await self._fetch()
+            if self._token_counters(earlier) == self._token_counters(page):
+                break
+        self._pages.append((self._trial.elapsed_s, page))
+        return page
 
-    async def watch(self, trial: Trial) -> None:
-        """For overlapping requests, which leave no gap to scrape in."""
+    def _token_counters(self, page: list[object]) -> list[float | None]:
+        values = self._engine.read_counters(_samples(page))
+        return [values[name] for name in self._engine.counters if name.endswith("_tokens")]
+
+    async def _scrape_if_due(self) -> None:
+        if self._trial.elapsed_s - self._pages[-1][0] >= SCRAPE_EVERY_S:
+            self._pages.append((self._trial.elapsed_s, await self._fetch()))
+
+    async def _scrape_often(self) -> None:
         while True:
             await asyncio.sleep(SCRAPE_EVERY_S)
-            await self.scrape(trial.elapsed_s)
+            self._pages.append((self._trial.elapsed_s, await self._fetch()))
 
-    async def finish(self, trial: Trial, tally: Tally, result: Pass) -> None:
-        if self.server.process and self.server.engine.device == "cpu" and trial.elapsed_s > LEAST_WATCHED_S:
-            share = (_other_cpu_s() - self._other_cpu_s) / trial.elapsed_s / (psutil.cpu_count() or 1)
-            if share > BUSY_SHARE:
-                result.warnings.append(f"Other programs used {share:.0%} of the CPU, so its times may be too long.")
-        if tally.overcounted:
-            result.warnings.append(f"{tally.overcounted} requests report more cached tokens than their prompt has.")
-        if not self._pages or not (first := _samples(self._pages[0][1])):
+    async def _compare_counters(self, first_page: list[object], sums: RequestSums) -> None:
+        if not _samples(first_page):
             return
-        engine, ended_s = self.server.engine, trial.elapsed_s
-        before = engine.read_counters(first)
+        before, deadline = self._engine.read_counters(_samples(first_page)), time.monotonic() + SETTLE_S
         while True:
             page = await self._fetch()
-            after = engine.read_counters(_samples(page))
-            result.counters = {name: _change(before[name], after[name]) for name in engine.counters}
-            gaps = _gaps(tally, result.counters, after)
-            if not any(gaps.values()) or trial.elapsed_s - ended_s > SETTLE_S:
+            after = self._engine.read_counters(_samples(page))
+            changes = {name: _change(before[name], after[name]) for name in self._engine.counters}
+            gaps = _gaps(sums, changes, after)
+            if not any(gaps.values()) or time.monotonic() > deadline:
                 break
             await asyncio.sleep(0.05)
+        self._pages.append((self._trial.elapsed_s, page))
+        totals, total_gaps = self._trial.result.counters, self._trial.result.counter_gaps
+        for name, gap in gaps.items():
+            total_gaps[name] = total_gaps.get(name, 0) + gap
+        for name, change in changes.items():
+            so_far = totals.get(name, 0.0)
+            totals[name] = None if change is None or so_far is None else round(so_far + change, 6)
+
+    def finish(self) -> None:
+        """Warns of whatever makes the arm's numbers doubtful."""
+        trial, result, launched = self._trial, self._trial.result, self._servers[0].process is not None
+        result.duration_s = round(trial.elapsed_s, 6)
+        self._lag.judge(result, trial.tally.ttfts_s)
+        if launched and self._engine.device == "cpu" and self._watched_s > LEAST_WATCHED_S:
+            share = self._other_cpu_s / self._watched_s / (psutil.cpu_count() or 1)
+            if share > BUSY_SHARE:
+                result.warnings.append(f"Other programs used {share:.0%} of the CPU, so its times may be too long.")
+        if trial.tally.overcounted:
+            result.warnings.append(
+                f"{trial.tally.overcounted} requests report more cached tokens than their prompt has."
+            )
+        gaps = result.counter_gaps
         result.counters_agree = not any(gaps.values()) if gaps else None
         if result.counters_agree is False:
-            others = min(gaps.values()) >= 0 and not self.server.process
+            others = min(gaps.values()) >= 0 and not launched
             shown = ", ".join(f"{name} {gap:+,.0f}" for name, gap in gaps.items() if gap)
             cause = "Other traffic reached the server" if others else "The server's counters disagree with its replies"
             result.warnings.append(f"{cause} ({shown}).")
-        self._pages.append((ended_s, page))
+
+    def _write_pages(self) -> None:
+        """The server's own series are kept only at the start and the end of the arm."""
+        trial, last = self._trial, len(self._pages) - 1
         for number, (time_s, page) in enumerate(self._pages):
+            is_edge = (trial.round, number) in ((0, 0), (trial.result.rounds - 1, last))
             samples = _samples(page)
-            raw = _series(samples) if number in (0, len(self._pages) - 1) else {}
-            values = engine.read_counters(samples)
-            trial.write(
-                Scrape(arm=result.arm, repeat=result.repeat, time_s=round(time_s, 3), values=values, series=raw)
-            )
+            if samples:
+                values, series = self._engine.read_counters(samples), _series(samples) if is_edge else {}
+                trial.write(Scrape(**trial.place, time_s=round(time_s, 3), values=values, series=series))
+        self._pages.clear()
 
 
 def _samples(pages: list[object]) -> list[metrics.Sample]:
@@ -144,17 +162,19 @@ def _change(before: float | None, after: float | None) -> float | None:
     return None if before is None or after is None else round(after - before, 6)
 
 
-def _gaps(tally: Tally, changes: dict[str, float | None], totals: dict[str, float | None]) -> dict[str, float]:
+def _gaps(sums: RequestSums, changes: dict[str, float | None], totals: dict[str, float | None]) -> dict[str, int]:
     """By how much each counter exceeds the sum over the requests."""
-    prompt, cached = tally.sums["prompt_tokens"], tally.sums["cached_tokens"]
-    ours = {**tally.sums, "uncached_tokens": None if prompt is None or cached is None else prompt - cached}
+    prompt = None if sums.without_prompt_count else sums.prompt_tokens
+    cached = None if sums.without_cached_count else sums.cached_tokens
+    uncached = None if prompt is None or cached is None else prompt - cached
+    ours = {"prompt_tokens": prompt, "cached_tokens": cached, "uncached_tokens": uncached}
     gaps = {}
     for name, summed in ours.items():
         if summed is not None and (change := changes.get(name)) is not None:
             total = totals[name] or 0
             rounded = total >= 10**PRINTED_DIGITS and total == float(f"{total:.{PRINTED_DIGITS}g}")
             slack = total / 10 ** (PRINTED_DIGITS - 1) if rounded else 0
-            gaps[name] = change - summed if abs(change - summed) > slack else 0
+            gaps[name] = round(change - summed) if abs(change - summed) > slack else 0
     return gaps
 
 

@@ -1,14 +1,12 @@
 """What an arm will send, found by replaying it against no server."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from prefixbench.chat import Conversation, Reply, Request, Route, message_tokens, request_tokens
+from prefixbench.chat import Reply, Request, Route, message_tokens, request_tokens
 from prefixbench.experiment import Arm
 from prefixbench.records import Line, Record
-from prefixbench.replay import replay
-from prefixbench.session import Trial
 
 LONGEST_KEPT = 3  # the estimate may put near-equal prompts in the wrong order
 
@@ -18,8 +16,9 @@ class Plan:
     context: int
     count: Callable[[Request], int] = request_tokens
     may_truncate: bool = False
-    slots: int | None = None
+    block_tokens: int | None = None
     requests: int = 0
+    turns: int = 0
     asks_model: bool = False  # for a summary or an estimate
     prompt_tokens: int = 0
     work_tokens: int = 0  # a rough guess at the prefill, for the time estimate
@@ -41,26 +40,21 @@ class Plan:
         push(self._longest, (tokens + request.max_tokens, self.requests, request))
         return Reply(finish_reason="length")
 
+    def watch(self, line: Line) -> None:
+        if isinstance(line, Record):
+            self.turns += line.kind == "turn"
+            self.asks_model |= line.kind in ("summary", "estimator")
+
     @property
     def longest(self) -> list[Request]:
         return [request for *_, request in sorted(self._longest, reverse=True)]
 
 
-async def plan_arm(
-    arm: Arm, conversations: Sequence[Conversation], context: int, count: Callable[[Request], int] = request_tokens
-) -> Plan:
-    plan = Plan(context, count)
-    # Nothing waits for its time, yet the output lengths stay those of the arm's own load.
+def hurried(arm: Arm, context: int) -> Arm:
+    """Gives the arm in a form that waits for nothing, yet has the output lengths of its own load."""
+    concurrency = 2 if arm.load.overlapping else 1
     load = arm.load.model_copy(
-        update={"arrivals": "fixed", "rate_per_s": None, "side_per_s": 0, "concurrency": 1 + arm.load.overlapping}
+        update={"arrivals": "fixed", "rate_per_s": None, "side_per_s": 0, "concurrency": concurrency}
     )
     # With `ask_facts`, the replay leaves scoring to its caller, which a plan has no use for.
-    hurried = replace(
-        arm, load=load, ask_facts=True, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16
-    )
-
-    def watch(line: Line) -> None:
-        plan.asks_model |= isinstance(line, Record) and line.kind in ("summary", "estimator")
-
-    await replay(Trial(hurried, 0, plan, watch, skips_idle_time=True), conversations)
-    return plan
+    return replace(arm, load=load, ask_facts=True, scripted_summary_tokens=arm.scripted_summary_tokens or context // 16)

@@ -35,6 +35,8 @@ class Record(Line, kw_only=True):
     sent_s: float = 0.0  # since the arm began
     late_s: float = 0.0  # how long after its due time the turn began
     held_s: float | None = 0.0  # how long this side request held a turn up
+    compute_s: float = 0.0  # how long the strategy's own code held this turn up
+    credit_tokens: int = 0  # of the reply before it, which were prefilled here but which a live server would hold
     first_chunk_s: float | None = None
     queue_s: float | None = None
     prefill_s: float | None = None
@@ -50,13 +52,31 @@ class Pass(Line, kw_only=True):
     cold: str | None = None  # the reset that was proven, or "unverified"
     duration_s: float | None = None
     counters: dict[str, float | None] = {}  # the change in the server's own counters
+    counter_gaps: dict[str, int] = {}  # by how much they exceed the sums over the requests
     counters_agree: bool | None = None
     client_lag_s: float | None = None  # the 99th percentile of how late the client's timers fired
     client_bound: bool = False
     warnings: list[str] = []
+    contaminated: bool = False  # it did not start cold
+    acted: bool | None = None  # whether the strategy changed any request, or sent one of its own
+    sitting: str | None = None  # equal for the passes that ran in one go, on one server
+    rounds: int = 1  # more than 1 where it took turns with the arms that it is compared with
+    lines: dict[str, int] = {}  # how many it wrote to each file
+
+    def __post_init__(self) -> None:
+        if self.error and self.error.startswith("contaminated"):  # format 1 said so only in words
+            self.contaminated = True
 
     def fail(self, error: str) -> None:
         self.status, self.error = "failed", error
+
+
+class Checkpoint(Line, kw_only=True):
+    """Where an arm stood when a round ended, in rounds.jsonl. An interrupted run goes on from the last one."""
+
+    rounds_done: int
+    result: Pass  # so far
+    lines: dict[str, int] = {}  # how many it had written to each file
 
 
 class Event(Line, kw_only=True):
@@ -80,6 +100,14 @@ class FactScore(Line, kw_only=True):
     answered: bool | None
 
 
+class TextScore(Line, kw_only=True):
+    """How much of a conversation's text its last prompt still holds, in text_kept.jsonl."""
+
+    conversation: str
+    words: int
+    kept_words: int
+
+
 class Scrape(Line, kw_only=True):
     """One reading of the server's metrics, in metrics.jsonl."""
 
@@ -97,6 +125,14 @@ class Prompt(Line, kw_only=True, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None  # None: as before
     options: dict[str, Any] = {}
     cache: CacheUse = "use"
+
+
+class Progress(Struct):
+    """What an interrupted arm needs to go on."""
+
+    checkpoint: Checkpoint
+    records: list[Record]
+    prompts: list[Prompt]
 
 
 class Failure(Line, kw_only=True):

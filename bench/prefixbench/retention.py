@@ -1,16 +1,52 @@
 """What a strategy has forgotten by the end of a conversation."""
 
+import re
 from dataclasses import dataclass, replace
 
-from prefixbench.chat import Conversation, Fact, Request, text_of, transcript, user
-from prefixbench.records import FactScore
+from prefixbench.chat import Conversation, Fact, Message, Request, functions_of, text_of, transcript, user
+from prefixbench.records import FactScore, TextScore
 from prefixbench.session import Session
 
 ANSWER_TOKENS = 32
+RUN_WORDS = 5  # a word is kept if it still stands in a run of this many, as it did
+_WORD = re.compile(r"\w+")
 
 
 def prompt_text(request: Request) -> str:
     return "\n".join(map(transcript, request.messages))
+
+
+def _words(message: Message) -> list[str]:
+    texts = [text_of(message), *(function["arguments"] for function in functions_of(message))]
+    return _WORD.findall(" ".join(texts))
+
+
+def _runs(words: list[str], length: int) -> list[int]:
+    return [hash(tuple(words[start : start + length])) for start in range(len(words) - length + 1)]
+
+
+def _words_kept(conversation: Conversation, last_request: Request) -> tuple[int, int]:
+    """Counts the words of the whole history, and those of them that the last prompt still holds."""
+    *earlier, last = conversation.turns
+    history = [message for turn in earlier for message in (*turn.inputs, turn.reply) if message]
+    history += last.inputs
+    unchanged = {id(message) for message in last_request.messages}
+    originals = {id(message) for message in history}
+    other_words = [word for m in last_request.messages if id(m) not in originals for word in _words(m)]
+    runs_by_length: dict[int, set[int]] = {}
+    total, kept = 0, 0
+    for message in history:
+        words = _words(message)
+        total += len(words)
+        if id(message) in unchanged or not words:
+            kept += len(words)
+            continue
+        length = min(RUN_WORDS, len(words))
+        if length not in runs_by_length:
+            runs_by_length[length] = set(_runs(other_words, length))
+        starts = [start for start, run in enumerate(_runs(words, length)) if run in runs_by_length[length]]
+        kept += len({start + offset for start in starts for offset in range(length)})
+    return total, kept
 
 
 @dataclass(frozen=True)
@@ -21,14 +57,18 @@ class Ending:
     conversation: Conversation
     last_request: Request
 
-    async def score(self, may_ask: bool = True) -> None:
+    async def score(self) -> None:
         session, trial = self.session, self.session.trial
+        if len(self.conversation.turns) < 2:
+            return
+        words, kept_words = _words_kept(self.conversation, self.last_request)
+        trial.write(TextScore(**trial.place, conversation=session.conversation, words=words, kept_words=kept_words))
         text, archive = prompt_text(self.last_request), session.host.archive.values()
         for fact in self.conversation.facts:
             found = fact.answer in text
             # A stand-in summary holds no facts, where a real one might have held any.
             judged = found or not session.has_stand_in
-            ask = may_ask and trial.arm.ask_facts and fact.question and not session.has_stand_in
+            ask = trial.has_model and trial.arm.ask_facts and fact.question and not session.has_stand_in
             trial.write(
                 FactScore(
                     **trial.place,

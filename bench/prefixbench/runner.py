@@ -17,13 +17,14 @@ from prefixbench.errors import RunError, UserError
 from prefixbench.experiment import Arm, Experiment, load_experiment
 from prefixbench.group import Group
 from prefixbench.guard import without_paths
+from prefixbench.live import live_testbed
 from prefixbench.loop import VirtualLoop, run_loop
 from prefixbench.prompts import packed
 from prefixbench.records import Line, Pass
 from prefixbench.redaction import portable
+from prefixbench.replay import run_server
 from prefixbench.server import checked_engine
 from prefixbench.store import Store
-from prefixbench.testbed import live_testbed
 from prefixbench.traffic import require_times
 from prefixbench.workloads import Workload
 
@@ -101,24 +102,27 @@ def measure(experiment: Experiment, folder: Path, mode: Mode | None = None) -> N
     mode = mode or Mode()
     servers = server_groups(experiment, launching=not (mode.simulated or mode.ray))
     notes: list[str] = []
-    scripts = {each: each.build(notes.append) for each in dict.fromkeys(arm.workload for arm in experiment.arms)}
+    workloads, repeats = dict.fromkeys(arm.workload for arm in experiment.arms), experiment.config.repeats
+    scripts = {workload: workload.build_repeats(repeats, notes.append) for workload in workloads}
     for note in dict.fromkeys(notes):
         say(note)
     for arm in experiment.arms:
         if arm.load.arrivals == "recorded":
-            require_times(scripts[arm.workload])
+            require_times(scripts[arm.workload][0])
     run_group = _local_runner(mode)
-    digests = {workload: _digest(conversations) for workload, conversations in scripts.items()}
+    digests = {workload: _digest(each[0]) for workload, each in scripts.items()}
     meta = run_meta(experiment, servers, digests, mode) | {"notes": portable(list(dict.fromkeys(notes)))}
     settings = list(map(_identity, experiment.arms))
-    identity = list(digests.values()), settings, experiment.config.repeats, mode.simulated, mode.fit
+    identity = list(digests.values()), settings, repeats, mode.simulated, mode.fit
     with Store(folder, identity, meta, mode.watch) as store:
-        if store.finished:
-            say(f"Resuming {folder}: {len(store.finished)} finished arms are kept")
+        if store.finished or store.progress:
+            say(f"Resuming {folder}: {len(store.finished)} finished arms and all finished rounds are kept")
         groups = [
-            Group(name, config, passes, {arm.workload: scripts[arm.workload] for arm in arms})
+            Group(
+                name, config, passes, {(arm.workload, n): scripts[arm.workload][n] for arm, n in passes}, store.progress
+            )
             for name, (config, arms) in servers.items()
-            if (passes := _passes(arms, experiment.config.repeats, store))
+            if (passes := _passes(arms, repeats, store))
         ]
 
         def fail(group: Group, error: Exception) -> None:
@@ -143,7 +147,7 @@ def measure(experiment: Experiment, folder: Path, mode: Mode | None = None) -> N
 
 def _local_runner(mode: Mode) -> Callable[[Group, Store], None]:
     if not mode.simulated:
-        return lambda group, store: run_loop(group.run(live_testbed, store.folder, store, not mode.watch))
+        return lambda group, store: run_loop(run_server(group, live_testbed, store.folder, store, not mode.watch))
     from prefixbench.simulator.testbed import simulated_testbed
 
     timing = None
@@ -152,7 +156,7 @@ def _local_runner(mode: Mode) -> Callable[[Group, Store], None]:
 
         timing = fit(mode.fit)
     return lambda group, store: run_loop(
-        group.run(partial(simulated_testbed, timing), store.folder, store), VirtualLoop
+        run_server(group, partial(simulated_testbed, timing), store.folder, store), VirtualLoop
     )
 
 
@@ -170,6 +174,9 @@ def run_meta(
             "workload": portable(arm.workload.model_dump()),
             "script": digests[arm.workload],
             "private": arm.workload.private,
+            "fresh_repeats": arm.workload.is_fresh_each_repeat,
+            "is_control": arm.strategy.build().is_control,
+            "mends_agent": arm.workload.kind == "log" and arm.strategy.build().mends_agent,
             "load": arm.load.model_dump() | {"competing": arm.load.competing, "overlapping": arm.load.overlapping},
         }
         for arm in experiment.arms

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from prefixbench.chat import Json, Reply, Request, Route, split_system, with_text
+from prefixbench.chat import Json, Reply, Request, Route, ScriptedReply, split_system, with_text
 from prefixbench.client import Client
 from prefixbench.config import ServerConfig
 from prefixbench.console import say
@@ -16,8 +16,10 @@ from prefixbench.engines import ENGINES, Engine
 from prefixbench.engines.base import DEFAULT_CONTEXT, Resolved
 from prefixbench.engines.process import HOST, Command, Process, free_port
 from prefixbench.errors import RunError, UserError, unknown
-from prefixbench.models import WEIGHTLESS
+from prefixbench.models import is_weightless
 from prefixbench.prefix import Tokens, as_tokens
+from prefixbench.scripts import ReplyTokeniser, ScriptTokens
+from prefixbench.sums import RequestSums
 
 LAUNCH_SETTINGS = [
     "slots",
@@ -57,6 +59,10 @@ class Server:
         self.salt: str | None = None  # one of these two separates an arm from what ran before it
         self.nonce: str | None = None
         self.omits_zero = False  # it was seen to report a hit, and to leave the count out on a miss
+        self.caches_scripts = False  # whether scripted replies are put into its cache
+        self.sums = RequestSums()
+        self._replies = ReplyTokeniser(self.tokens)
+        self._in_flight = 0
         self._log = log
 
     async def __aenter__(self) -> Self:
@@ -124,7 +130,7 @@ class Server:
         recognised = next((engine for engine in ENGINES.values() if engine.owner and {engine.owner} == owners), None)
         named = ENGINES[self.config.engine]
         self.engine = (recognised or (Engine if named.owner else named))(self.config)
-        wanted = None if self.config.model == WEIGHTLESS else self.config.model
+        wanted = None if is_weightless(self.config.model or "") else self.config.model
         if wanted and models and wanted not in models and recognised and len(models) > 1:
             raise unknown("model", wanted, models)
         if not wanted and len(models) != 1:
@@ -155,9 +161,14 @@ class Server:
         route = route or Route()
         body = {key: value for key, value in self.body(request, route.seat).items() if value is not None}
         client = via or (self.client.bound({}, route.abandon) if route.abandon else self.client)
-        reply = await self.engine.chat(client, body)
+        self._in_flight += 1
+        try:
+            reply = await self.engine.chat(client, body)
+        finally:
+            self._in_flight -= 1
         if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
             reply.cached_tokens = 0
+        self.sums.add(reply)
         made, wanted = reply.output_tokens, body.get("max_tokens")
         if (
             not (reply.error or reply.abandoned)
@@ -168,6 +179,33 @@ class Server:
         ):
             reply.error = f"the server made {made} of {wanted} output tokens: its context or cache is too small"
         return reply
+
+    async def script_tokens(self, request: Request, script: ScriptedReply | None) -> ScriptTokens | None:
+        """Gives None where the scripted reply cannot be put into this server's cache."""
+        if not script or not self.caches_scripts or not self.engine.can_prefill:
+            return None
+        reply_tokens = await self._replies.tokens(script, request.options)
+        prompt_tokens = await self.tokens(request) if reply_tokens else None
+        return ScriptTokens(prompt_tokens, reply_tokens) if prompt_tokens and reply_tokens else None
+
+    async def cache_script(self, tokens: ScriptTokens, request: Request, served: Reply) -> None:
+        """Leaves the cache as it would be had the model written the script's reply. Notes in `served` if it did."""
+        served.script_tokens = len(tokens.reply)
+        whole = tokens.prompt + tokens.reply
+        fits = len(whole) + 1 + self.engine.output_margin_tokens <= self.context
+        # A waiting request has taken the slot, and the whole prompt would be prefilled again in its way.
+        is_full = self.resolved.slots is not None and self._in_flight >= self.resolved.slots
+        if served.error or served.prompt_tokens != len(tokens.prompt) or not fits or is_full:
+            return
+        self._in_flight += 1
+        try:
+            reply = await self.engine.prefill(self.client, whole, self.body(request), served)
+        finally:
+            self._in_flight -= 1
+        if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
+            reply.cached_tokens = 0
+        self.sums.add(reply)
+        served.script_cached = not reply.error
 
     async def tokens(self, request: Request) -> Tokens | None:
         """The prompt's tokens, without running it: the server's own where it offers them."""

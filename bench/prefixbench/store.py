@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
-from typing import IO, Self, TypeVar
+from typing import IO, Self
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -16,70 +17,27 @@ from prefixbench import hardware
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
 from prefixbench.files import replace_file
-from prefixbench.ledger_lines import Entry, Excerpt
+from prefixbench.integrity import damage
 from prefixbench.records import (
-    Event,
-    FactScore,
-    Failure,
+    Checkpoint,
     Line,
     Pass,
+    Progress,
     Prompt,
     Record,
-    Scrape,
-    Trajectory,
 )
 from prefixbench.redaction import portable
+from prefixbench.run_files import FILES, FORMAT_VERSION, SUPERSEDED, TEXT, lines_with_text, read_lines, read_meta
 
-FORMAT_VERSION = 1
-TEXT = "text"  # the one folder that holds prompts, which only its owner can read
-FILES: dict[type[Line], str] = {
-    Record: "requests.jsonl",
-    Event: "events.jsonl",
-    FactScore: "facts.jsonl",
-    Scrape: "metrics.jsonl",
-    Entry: "ledger.jsonl",
-    Prompt: f"{TEXT}/prompts.jsonl",
-    Excerpt: f"{TEXT}/excerpts.jsonl",
-    Failure: f"{TEXT}/failures.jsonl",
-    Trajectory: f"{TEXT}/trajectories.jsonl",
-    Pass: "arms.jsonl",
+SERVER_IDENTITY = {  # what must be as it was for a run to go on
+    "engine": "engine",
+    "model": "model",
+    "version": "server version",
+    "template": "chat template",
+    "probe_tokens": "chat template or tokenizer",
+    "context": "context",
+    "precision": "precision",
 }
-SUPERSEDED = "superseded"
-L = TypeVar("L", bound=Line)
-
-
-def read_meta(folder: Path) -> Json:
-    path = folder / "run.json"
-    try:
-        meta = json.loads(path.read_bytes())
-        found = int(meta["format"])
-    except FileNotFoundError:
-        raise UserError(f"{folder} is not a run folder: it has no run.json.") from None
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged, or was not written by prefixbench.") from None
-    if found > FORMAT_VERSION:
-        raise UserError(f"{folder} has format {found}, but this prefixbench reads up to {FORMAT_VERSION}: upgrade it.")
-    return dict(meta)
-
-
-def _lines(folder: Path, kind: type[L]) -> Iterator[tuple[L, bytes]]:
-    path, decoder = folder / FILES[kind], msgspec.json.Decoder(kind)
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            line = line.removeprefix(b"\xef\xbb\xbf")
-            try:
-                if line.strip():
-                    yield decoder.decode(line), line
-            except ValueError as error:
-                # A killed run can leave its last line unfinished. That line's arm has not ended either.
-                if line.endswith(b"\n"):
-                    raise UserError(f"{path}, line {number} is damaged: {error}.") from None
-
-
-def read_lines(folder: Path, kind: type[L]) -> list[L]:
-    return [line for line, _ in _lines(folder, kind)]
 
 
 class Store:
@@ -98,7 +56,9 @@ class Store:
             **meta,
         }
         self.finished: set[tuple[str, int]] = set()
+        self.progress: dict[tuple[str, int], Progress] = {}  # of the arms that were interrupted between rounds
         self._files: dict[type[Line], IO[bytes]] = {}
+        self._written: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
         self._lock = FileLock(folder / ".lock")
 
     def __enter__(self) -> Self:
@@ -132,21 +92,61 @@ class Store:
             self._files.popitem()[1].close()
 
     def _resume(self, earlier: Json) -> None:
-        if next(_lines(self.folder, Record), None):
+        if next(lines_with_text(self.folder, Record), None):
+            if earlier["format"] != FORMAT_VERSION:
+                raise UserError(f"{self.folder} was measured by older rules, so it cannot go on: choose another --out.")
             for key, what in (("fingerprint", "config or workload"), ("hardware", "machine")):
                 if earlier[key] != self.meta[key]:
                     raise UserError(f"{self.folder} holds a run with a different {what}: choose another --out.")
             self.meta = earlier
         self.finished = {(p.arm, p.repeat) for p in read_lines(self.folder, Pass) if p.status != "failed"}
-        self.set_aside(lambda arm, repeat: (arm, repeat) not in self.finished)
+        self.finished -= damage(self.folder).keys()
+        failed = {(p.arm, p.repeat) for p in read_lines(self.folder, Pass)} - self.finished
+        self.set_aside(lambda arm, repeat: (arm, repeat) in failed)
+        self._keep_finished_rounds()
+
+    def _keep_finished_rounds(self) -> None:
+        """Cuts each interrupted arm back to its last checkpoint. One that has lost lines since starts again."""
+        latest = {(each.arm, each.repeat): each for each in read_lines(self.folder, Checkpoint)}
+        unfinished = {place: checkpoint for place, checkpoint in latest.items() if place not in self.finished}
+        self._written.clear()
+
+        def is_kept(line: Line) -> bool:
+            place, name = (line.arm, line.repeat), FILES[type(line)]
+            if place in self.finished:
+                return True
+            if place not in unfinished or self._written[place][name] >= unfinished[place].lines.get(name, 0):
+                return False
+            self._written[place][name] += 1
+            return True
+
+        self._rewrite(is_kept)
+        whole = {place: each for place, each in unfinished.items() if self._written[place] == Counter(each.lines)}
+        if len(whole) < len(unfinished):
+            self.set_aside(lambda arm, repeat: (arm, repeat) in unfinished.keys() - whole.keys())
+        self.progress = {place: Progress(checkpoint, [], []) for place, checkpoint in whole.items()}
+        if not self.progress:
+            return
+        for record in read_lines(self.folder, Record):
+            if (record.arm, record.repeat) in self.progress:
+                self.progress[record.arm, record.repeat].records.append(record)
+        for prompt in read_lines(self.folder, Prompt):
+            if (prompt.arm, prompt.repeat) in self.progress:
+                self.progress[prompt.arm, prompt.repeat].prompts.append(prompt)
 
     def set_aside(self, runs_again: Callable[[str, int], bool]) -> None:
-        """Moves the lines of what will run again from a cold start to `superseded`. Nothing is deleted."""
+        """Takes out the lines of what will run again from its start."""
+        for place in [place for place in self._written if runs_again(*place)]:
+            del self._written[place]
+        self._rewrite(lambda line: not runs_again(line.arm, line.repeat))
+
+    def _rewrite(self, is_kept: Callable[[Line], bool]) -> None:
+        """Moves all other lines to `superseded`. Nothing is deleted."""
         self._close_files()
         for kind, name in FILES.items():
             path, kept, dropped = self.folder / name, bytearray(), bytearray()
-            for line, text in _lines(self.folder, kind):
-                (dropped if runs_again(line.arm, line.repeat) else kept).extend(text.rstrip() + b"\n")
+            for line, text in lines_with_text(self.folder, kind):
+                (kept if is_kept(line) else dropped).extend(text.rstrip() + b"\n")
             if dropped:
                 (path.parent / SUPERSEDED).mkdir(exist_ok=True)
                 with (path.parent / SUPERSEDED / path.name).open("ab") as file:
@@ -155,20 +155,26 @@ class Store:
                 replace_file(path, bytes(kept))
 
     def add(self, line: Line) -> None:
-        kind = type(line)
+        kind, place = type(line), (line.arm, line.repeat)
+        self._written[place][FILES[kind]] += 1
+        if isinstance(line, Pass | Checkpoint):
+            line.lines = dict(self._written[place])
         if kind not in self._files:
             self._files[kind] = (self.folder / FILES[kind]).open("ab", buffering=0)
-        self._files[kind].write(msgspec.json.encode(line) + b"\n")
+        data = msgspec.json.encode(line) + b"\n"
+        while data:  # on a full disk, a write first falls short, and only the next one fails
+            data = data[self._files[kind].write(data) :]
         if isinstance(line, Pass):
-            self.finished.add((line.arm, line.repeat))
+            self.finished.add(place)
         if self._watch:
             self._watch(line)
 
     def describe_server(self, name: str, description: Json) -> None:
         description = portable(description)
         earlier = self.meta["servers"].get(name)
-        if self.finished and earlier and any(earlier[key] != description[key] for key in ("model", "version")):
-            raise UserError(f"{self.folder} was measured on another server version or model: choose another --out.")
+        for key, what in SERVER_IDENTITY.items():
+            if (self.finished or self.progress) and earlier and earlier.get(key) != description.get(key):
+                raise UserError(f"{self.folder} was measured with another {what}: choose another --out.")
         self.meta["servers"][name] = description
         self.save_meta()
 

@@ -7,8 +7,9 @@ from random import Random
 
 from prefixbench.chat import Conversation, Request, user
 from prefixbench.errors import UserError
-from prefixbench.session import Session, Trial
+from prefixbench.session import Session
 from prefixbench.text import Writer
+from prefixbench.trial import Trial
 
 
 def require_times(conversations: Sequence[Conversation]) -> None:

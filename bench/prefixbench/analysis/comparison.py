@@ -1,21 +1,30 @@
-"""Compares an arm with its baseline, or with the same arm of an earlier run."""
+"""Compares arms with their baselines: for waiting time, and apart from that for uncached tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
-from prefixbench.analysis.stats import TOO_FEW, paired
+from prefixbench.analysis.stats import Interval, Ratio, joint_intervals, paired_ratio
+from prefixbench.analysis.verdict import BETTER, WORSE, Verdict
 from prefixbench.chat import Json
+from prefixbench.models import is_weightless
 
 if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run
 
-MEASURES = {"uncached": "uncached_tokens", "wait_s": "wait_s"}
+Unit = Literal["conversation", "round", "repeat"]
+# Between arms that did not take turns, a busy machine alone can change the wait by this factor.
+DRIFT_FACTOR = 1.5
+SAME_TOKENS_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class Side:
+    """One arm of a comparison."""
+
     run: "Run"
     row: Json
 
@@ -27,100 +36,171 @@ class Side:
     def server(self) -> Json:
         return dict(self.run.meta["servers"][self.arm["server"]])
 
-    @property
-    def machines(self) -> set[str]:
-        return set(self.run.passes.hardware[self.run.passes.arm == self.row["arm"]])
+    @cached_property
+    def passes(self) -> pd.DataFrame:
+        return pd.DataFrame(self.run.passes[self.run.passes.arm == self.row["arm"]]).sort_values("repeat")
 
-    def means(self, unit: str, column: str) -> "pd.Series[float]":
-        frame = self.run.conversations
-        return pd.Series(frame[frame.arm == self.row["arm"]].groupby(unit)[column].mean(skipna=False))
+    @cached_property
+    def conversations(self) -> pd.DataFrame:
+        return pd.DataFrame(self.run.conversations[self.run.conversations.arm == self.row["arm"]])
+
+    def means(self, unit: Unit, column: str) -> "pd.Series[float]":
+        """A conversation that each repeat plays again is still one unit."""
+        keys = [unit]
+        if unit != "repeat" and self.arm.get("fresh_repeats"):
+            keys.append("repeat")
+        return pd.Series(self.conversations.groupby(keys)[column].mean(skipna=False))
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """What the numbers of two arms say, before the report's other comparisons are taken into account."""
+
+    unit: Unit
+    refusal: Verdict | None = None  # why nothing is compared
+    obstacle: Verdict | None = None  # why the times are not
+    wait: Ratio | None = None
+    tokens: Ratio | None = None
+    tokens_are_exact: bool = False  # a rerun would give the same counts
+    times_count: bool = True  # those of a weightless model do not
 
 
 def baseline_of(meta: Json, name: str) -> str:
-    """The first strategy at the same point of the sweep. With one strategy, the first arm with the same workload."""
-    case = meta["arms"][name]["point"].get("case")
-    arms = {other: arm for other, arm in meta["arms"].items() if arm["point"].get("case") == case}
-    key = "point" if len({arm["label"] for arm in arms.values()}) > 1 else "workload"
-    return str(next(other for other, arm in arms.items() if arm[key] == arms[name][key]))
+    """Gives the first strategy at the same point of the sweep. For that one, it is its own first setting."""
+    own = meta["arms"][name]
+    arms = {other: arm for other, arm in meta["arms"].items() if arm["point"].get("case") == own["point"].get("case")}
+    first_here = next(other for other, arm in arms.items() if arm["point"] == own["point"])
+    if first_here != name:
+        return str(first_here)
+    return str(next(other for other, arm in arms.items() if arm["workload"] == own["workload"]))
 
 
-def compare(ours: Side, base: Side) -> Json:
+def compare(pairs: Sequence[tuple[Side, Side]]) -> list[Json]:
+    """Gives the fields that each arm gains from its baseline. All pairs of a report must come at once."""
+    contrasts = [_contrast(ours, base) for ours, base in pairs]
+    token_intervals = joint_intervals([contrast.tokens for contrast in contrasts])
+    # No advice rests on a weightless model's times, so they must not widen the other intervals.
+    real = joint_intervals([contrast.wait if contrast.times_count else None for contrast in contrasts])
+    weightless = joint_intervals([None if contrast.times_count else contrast.wait for contrast in contrasts])
+    found = []
+    for index, ((ours, base), contrast) in enumerate(zip(pairs, contrasts, strict=True)):
+        wait_interval, token_interval = real[index] or weightless[index], token_intervals[index]
+        token_verdict = contrast.refusal or _token_verdict(contrast, token_interval)
+        time_verdict = contrast.refusal or contrast.obstacle or _time_verdict(contrast.wait, wait_interval)
+        verdict = time_verdict
+        if (time_verdict == Verdict.NOT_TIMED or not contrast.times_count) and token_verdict != Verdict.NO_COUNTS:
+            verdict = token_verdict
+        if _never_acted(ours) and not contrast.refusal and verdict not in (*BETTER, *WORSE):
+            verdict = Verdict.NEVER_ACTED
+        found.append(
+            {
+                "unit": contrast.unit,
+                "verdict": verdict,
+                "time_verdict": time_verdict,
+                "token_verdict": token_verdict,
+                "timed_apart": bool(contrast.wait and contrast.wait.drift > 1),
+                **_changes("uncached", contrast.tokens, token_interval, base.row["uncached_per_conversation"]),
+                **_changes("wait_s", contrast.wait, wait_interval, base.row["wait_s"]),
+            }
+        )
+    return found
+
+
+def _contrast(ours: Side, base: Side) -> Contrast:
     """Once conversations compete, they are no longer independent, and the repeat is the unit."""
-    unit = "repeat" if ours.arm["load"]["competing"] or base.arm["load"]["competing"] else "conversation"
-    fields: Json = dict.fromkeys(f"{measure}_change{end}" for measure in MEASURES for end in ("", "_low", "_high"))
-    fields["unit"] = unit
+    competing = ours.arm["load"]["competing"] or base.arm["load"]["competing"]
+    unit: Unit = "repeat" if competing else "conversation"
+    refusal = _refusal(ours, base)
+    if refusal:
+        return Contrast(unit, refusal)
+    exact = not ours.arm["load"]["overlapping"] and not base.arm["load"]["overlapping"]
+    tokens = [side.means(unit, "uncached_tokens") for side in (ours, base)]
+    if exact and unit == "repeat" and not ours.arm.get("fresh_repeats"):
+        tokens = [values.head(1) for values in tokens]  # the other repeats are copies of the first
+    in_one_sitting = ours.passes.sitting.notna().all() and list(ours.passes.sitting) == list(base.passes.sitting)
+    took_turns = in_one_sitting and all((side.passes.rounds > 1).all() for side in (ours, base))
+    time_unit: Unit = unit
+    if took_turns and ours.passes.rounds.sum() < len(ours.conversations):
+        time_unit = "round"  # the conversations of a round met the same machine
+    is_simulated = ours.run.meta["source"] == "simulated"
+    drift = 1.0 if is_simulated or took_turns or (in_one_sitting and competing) else DRIFT_FACTOR
+    obstacle = _obstacle(ours, base)
+    wait = None if obstacle else paired_ratio(ours.means(time_unit, "wait_s"), base.means(time_unit, "wait_s"), drift)
+    times_count = is_simulated or not is_weightless(ours.server["model"])
+    return Contrast(time_unit, None, obstacle, wait, paired_ratio(tokens[0], tokens[1]), exact, times_count)
+
+
+def _refusal(ours: Side, base: Side) -> Verdict | None:
     if ours.row["status"] != "ok":
-        return fields | {"verdict": ours.row["status"]}
+        return Verdict(ours.row["status"])
     if ours.row is base.row:
-        return fields | {"verdict": "baseline"}
+        return Verdict.BASELINE
     if base.row["status"] != "ok":
-        return fields | {"verdict": "no baseline"}
-    if not _same_work(ours, base):
-        return fields | {"verdict": "different work"}
-    gaps = {name: paired(ours.means(unit, column), base.means(unit, column)) for name, column in MEASURES.items()}
-    if objection := _objection(ours, base):
-        verdict, gaps["wait_s"] = objection, None
-    elif wait := gaps["wait_s"]:
-        verdict = wait.verdict()
-    else:
-        verdict = gaps["uncached"].verdict("fewer tokens", "more tokens") if gaps["uncached"] else "not timed"
-    for name, gap in gaps.items():
-        if gap:
-            fields |= {f"{name}_change": gap.mean, f"{name}_change_low": gap.low, f"{name}_change_high": gap.high}
-    return fields | {"verdict": verdict}
+        return Verdict.NO_BASELINE
+    if ours.run.meta["format"] != base.run.meta["format"]:
+        return Verdict.OLDER_RULES
+    turns = [side.means("conversation", "turns").to_dict() for side in (ours, base)]
+    same_script = ours.arm["script"] == base.arm["script"] and ours.arm["workload"]["kind"] != "agent"
+    return None if same_script and turns[0] == turns[1] else Verdict.DIFFERENT_WORK
 
 
-def _same_work(one: Side, other: Side) -> bool:
-    turns = [side.means("conversation", "turns").to_dict() for side in (one, other)]
-    same_script = one.arm["script"] == other.arm["script"] and one.arm["workload"]["kind"] != "agent"
-    return same_script and turns[0] == turns[1]
-
-
-def _objection(one: Side, other: Side) -> str | None:
-    """Why the two cannot be compared for time."""
+def _obstacle(one: Side, other: Side) -> Verdict | None:
+    """Says why the two cannot be compared for time."""
     if one.run.meta["source"] != other.run.meta["source"]:
-        return "simulated against measured"
+        return Verdict.SIMULATED_AGAINST_MEASURED
     if one.row["client_bound"] or other.row["client_bound"]:
-        return "client too slow"
-    if len(one.machines | other.machines) > 1 and one.run.meta["source"] == "measured":
-        return "unlike hardware"
+        return Verdict.CLIENT_TOO_SLOW
+    if len({*one.passes.hardware, *other.passes.hardware}) > 1 and one.run.meta["source"] == "measured":
+        return Verdict.UNLIKE_HARDWARE
     a, b = one.server, other.server
+    if a["engine"] == b["engine"]:
+        return None
     # Engines are ranked only at equal precision and template, and never on a CPU fallback.
     alike = all(a[key] and a[key] == b[key] for key in ("model", "template")) and _precision(a) == _precision(b)
-    return None if a["engine"] == b["engine"] or (alike and a["rankable"] and b["rankable"]) else "engines not ranked"
+    return None if alike and a["rankable"] and b["rankable"] else Verdict.ENGINES_NOT_RANKED
 
 
 def _precision(server: Json) -> str:
     return str(server["precision"]).replace("float", "f")
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A later run's arms against those of the same name in an earlier one."""
+def _never_acted(side: Side) -> bool:
+    known = len(side.passes) > 0 and side.passes.acted.notna().all()
+    return bool(known and not side.passes.acted.any() and not side.arm["is_control"])
 
-    pairs: list[tuple[Json, Json]]  # the earlier row, and the later one with its fields from `compare`
-    missing: list[str]
 
-    @classmethod
-    def of(cls, earlier: "Run", earlier_rows: list[Json], later: "Run", later_rows: list[Json]) -> "Comparison | None":
-        rows = {row["arm"]: row for row in later_rows}
-        shared = [(old, rows[old["arm"]]) for old in earlier_rows if old["arm"] in rows]
-        pairs = [(old, new | compare(Side(later, new), Side(earlier, old))) for old, new in shared]
-        return cls(pairs, [old["arm"] for old in earlier_rows if old["arm"] not in rows]) if pairs else None
+def _time_verdict(ratio: Ratio | None, interval: Interval | None) -> Verdict:
+    if ratio is None:
+        return Verdict.NOT_TIMED
+    if interval is None:
+        return Verdict.TOO_FEW
+    if interval.high < 1:
+        return Verdict.FASTER
+    return Verdict.SLOWER if interval.low > 1 else Verdict.UNCLEAR
 
-    def regressions(self, tolerance_pct: float) -> list[str]:
-        """An arm that cannot be compared counts too: a gate must not pass for lack of data."""
-        found = [f"{name} is missing" for name in self.missing]
-        for old, new in self.pairs:
-            if old["status"] != "ok":
-                continue
-            lows = new["uncached_change_low"], new["wait_s_change_low"]
-            timed = None not in (old["wait_s"], new["wait_s"])
-            if new["verdict"] == TOO_FEW or lows == (None, None) or (timed and lows[1] is None):
-                found.append(f"{new['arm']} cannot be compared ({new['verdict']})")
-            for low, field, what in zip(
-                lows, ("uncached_per_conversation", "wait_s"), ("uncached tokens", "wait"), strict=True
-            ):
-                if low is not None and low > old[field] * tolerance_pct / 100:
-                    found.append(f"{new['arm']}: {what} {old[field]:,.4g} → {new[field]:,.4g}")
-        return found
+
+def _token_verdict(contrast: Contrast, interval: Interval | None) -> Verdict:
+    """Exact counts have no noise, so there it is enough that every unit agrees."""
+    ratio = contrast.tokens
+    if ratio is None:
+        return Verdict.NO_COUNTS
+    if contrast.tokens_are_exact and abs(ratio.value - 1) < SAME_TOKENS_SHARE:
+        return Verdict.SAME_TOKENS
+    excludes_one = interval is not None and not interval.low <= 1 <= interval.high
+    if excludes_one or (contrast.tokens_are_exact and ratio.is_unanimous):
+        return Verdict.FEWER_TOKENS if ratio.value < 1 else Verdict.MORE_TOKENS
+    return Verdict.UNCLEAR if interval else Verdict.TOO_FEW
+
+
+def _changes(measure: str, ratio: Ratio | None, interval: Interval | None, base_mean: float | None) -> Json:
+    """Gives the ratio and its bounds, and the same as differences from the baseline."""
+    factors = {
+        "": ratio.value if ratio else None,
+        "_low": interval.low if interval else None,
+        "_high": interval.high if interval else None,
+    }
+    fields: Json = {}
+    for ending, factor in factors.items():
+        fields[f"{measure}_ratio{ending}"] = factor
+        fields[f"{measure}_change{ending}"] = None if factor is None or base_mean is None else (factor - 1) * base_mean
+    return fields

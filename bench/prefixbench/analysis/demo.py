@@ -11,6 +11,7 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationErro
 
 from prefixbench.analysis.numbers import percent
 from prefixbench.analysis.summary import token_fields
+from prefixbench.analysis.verdict import Verdict
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
 
@@ -41,11 +42,16 @@ def demo_rows(paths: list[Path], cache_price_ratio: float) -> list[Json]:
     base = rows[0]
     for row in rows:
         comparable = base["status"] == "ok" and row is not base
-        verdict = "too few to compare" if comparable else "baseline" if row is base else "no baseline"
-        row |= {"baseline": base["arm"], "verdict": verdict if row["status"] == "ok" else "failed"}
-        for field, measure in (("uncached_change", "uncached_tokens"), ("wait_s_change", "wait_s")):
-            known = comparable and row["status"] == "ok" and None not in (row[measure], base[measure])
-            row[field] = row[measure] - base[measure] if known else None
+        verdict = Verdict.TOO_FEW if comparable else Verdict.NO_BASELINE
+        if row["status"] != "ok":
+            verdict = Verdict.FAILED
+        elif row is base:
+            verdict = Verdict.BASELINE
+        row |= {"baseline": base["arm"], "verdict": verdict, "time_verdict": verdict, "token_verdict": verdict}
+        for name, measure in (("uncached", "uncached_tokens"), ("wait_s", "wait_s")):
+            known = verdict == Verdict.TOO_FEW and row[measure] is not None and base[measure]
+            row[f"{name}_change"] = row[measure] - base[measure] if known else None
+            row[f"{name}_ratio"] = row[measure] / base[measure] if known else None
     return rows
 
 

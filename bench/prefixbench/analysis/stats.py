@@ -1,48 +1,88 @@
-"""Paired comparisons."""
+"""Paired ratios, with intervals that hold for all of a report's comparisons together."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from statistics import NormalDist
 
 import pandas as pd
 
 LEAST_UNITS = 3
-SERIES_DEGREES = 30  # from here, it is within 0.0001
-TOO_FEW = "too few to compare"
-UNCLEAR = "no clear difference"
+ERROR_RATE = 0.05
+LEAST_RATIO = 1e-9  # stands for 0, which has no logarithm
 
 
 @dataclass(frozen=True)
-class Difference:
-    mean: float
-    low: float | None  # the 95% interval
-    high: float | None
+class Interval:
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """An arm's mean divided by its baseline's, over the same units."""
+
+    value: float
     units: int
+    log_error: float | None  # the standard error of its logarithm; None with too few units
+    is_unanimous: bool  # every unit lies on the same side of the baseline
+    drift: float = 1.0  # a factor by which the machine alone may have changed it
 
-    def verdict(self, less: str = "faster", more: str = "slower") -> str:
-        if self.low is None or self.high is None:
-            return TOO_FEW
-        return less if self.high < 0 else more if self.low > 0 else UNCLEAR
+    @property
+    def p_value(self) -> float:
+        """The chance of a ratio this far from 1, between arms that do not differ."""
+        from scipy.special import stdtr  # it takes 0.2 s to load, and a run of one arm compares nothing
+
+        beyond_drift = abs(math.log(max(self.value, LEAST_RATIO))) - math.log(self.drift)
+        if self.log_error is None or beyond_drift <= 0:
+            return 1.0
+        if self.log_error == 0:
+            return 0.0
+        return float(2 * stdtr(self.units - 1, -beyond_drift / self.log_error))
+
+    def interval(self, error_rate: float = ERROR_RATE) -> Interval | None:
+        if self.log_error is None:
+            return None
+        factor = self.drift * math.exp(min(50, t_quantile(self.units - 1, error_rate) * self.log_error))
+        return Interval(self.value / factor, self.value * factor)
 
 
-@cache
-def t_quantile(degrees: int) -> float:
-    """For a two-sided 95% interval."""
-    if degrees >= SERIES_DEGREES:  # the Cornish-Fisher series, which spares loading scipy
-        z = NormalDist().inv_cdf(0.975)
-        return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
+def t_quantile(degrees: int, error_rate: float = ERROR_RATE) -> float:
+    """Gives the factor for a two-sided interval."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(degrees, 0.975))
+    return float(stdtrit(degrees, 1 - error_rate / 2))
 
 
-def paired(values: "pd.Series[float]", baseline: "pd.Series[float]") -> Difference | None:
-    """A t-interval for the mean difference. None unless both have the same units, all known."""
+def paired_ratio(values: "pd.Series[float]", baseline: "pd.Series[float]", drift: float = 1.0) -> Ratio | None:
+    """Gives None unless both have the same units, all known.
+
+    The error comes from how each unit's share of the arm differs from its share of the baseline. So conversations
+    of unlike size add no noise, and neither does a change of the machine's speed that both arms met.
+    """
     gaps = values - baseline
-    if gaps.empty or gaps.isna().any():
+    if gaps.empty or gaps.isna().any() or baseline.mean() <= 0:
         return None
-    mean, units = float(gaps.mean()), len(gaps)
-    if units < LEAST_UNITS:
-        return Difference(mean, None, None, units)
-    margin = float(t_quantile(units - 1) * gaps.std() / units**0.5)
-    return Difference(mean, mean - margin, mean + margin, units)
+    units, log_error = len(gaps), None
+    if units >= LEAST_UNITS and values.mean() > 0:
+        residuals = values / values.mean() - baseline / baseline.mean()
+        log_error = float(residuals.std()) / math.sqrt(units)
+    elif units >= LEAST_UNITS:
+        log_error = 0.0
+    is_unanimous = bool((gaps > 0).all() or (gaps < 0).all())
+    return Ratio(float(values.mean() / baseline.mean()), units, log_error, is_unanimous, drift)
+
+
+def joint_intervals(ratios: Sequence[Ratio | None]) -> list[Interval | None]:
+    """Gives intervals, of at least 95% each, by Holm's method.
+
+    Among any number of arms that do not differ, the chance that even one interval excludes 1 is at most 5%.
+    """
+    testable = {index: ratio for index, ratio in enumerate(ratios) if ratio and ratio.log_error is not None}
+    intervals: list[Interval | None] = [None] * len(ratios)
+    left = len(testable)
+    for index, ratio in sorted(testable.items(), key=lambda item: item[1].p_value):
+        error_rate = ERROR_RATE / left
+        intervals[index] = ratio.interval(error_rate)
+        if ratio.p_value < error_rate:  # once one is not clear, all the rest are judged as strictly as it was
+            left -= 1
+    return intervals

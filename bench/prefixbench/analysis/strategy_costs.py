@@ -54,11 +54,13 @@ def counted(paths: "pd.Series[str]") -> str | None:
     return ", ".join(f"{count} {path}" for path, count in paths.value_counts(sort=False).items()) or None
 
 
-def retention(facts: pd.DataFrame) -> Json:
+def retention(facts: pd.DataFrame, text_kept: pd.DataFrame) -> Json:
     """A share is unknown when any of its facts depends on the text of a scripted summary."""
     asked = facts.answered[facts.kind != "sampled"]
     return {
+        "text_kept_pct": percent(total(text_kept.kept_words), total(text_kept.words)),
         "facts": len(facts),
+        "facts_in_prompt": total(facts.in_prompt.fillna(False)),
         "facts_in_prompt_pct": percent(total(facts.in_prompt), len(facts)),
         "facts_in_prompt_least_pct": percent(total(facts.in_prompt.fillna(False)), len(facts)),
         "facts_in_archive_pct": percent(total(facts.in_archive), len(facts)),

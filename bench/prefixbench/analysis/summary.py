@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 CACHE_PRICE_RATIO = 0.1
 CONVERSATION = ["arm", "repeat", "conversation"]
-_SUMMED = ["prompt_tokens", "cached_tokens", "uncached_tokens", "output_tokens", "wait_s", "total_s"]
+_SUMMED = ["prompt_tokens", "cached_tokens", "credit_tokens", "uncached_tokens", "output_tokens", "wait_s", "total_s"]
 
 
 def timed(requests: pd.DataFrame) -> pd.DataFrame:
@@ -33,6 +33,7 @@ def stalls(requests: pd.DataFrame) -> "pd.Series[Any]":
 def by_conversation(requests: pd.DataFrame) -> pd.DataFrame:
     requests = timed(requests)
     frame = requests.groupby(CONVERSATION, sort=False)[_SUMMED].sum(skipna=False)
+    frame["round"] = requests.groupby(CONVERSATION)["round"].first()
     frame["worst_stall_s"] = stalls(requests).groupby(CONVERSATION).max(skipna=False)
     turns = requests[requests.kind == "turn"]
     keys = [turns[key] for key in CONVERSATION]
@@ -65,7 +66,7 @@ def token_fields(prompt: int | None, cached: int | None, cache_price_ratio: floa
 
 
 def by_arm(run: "Run", cache_price_ratio: float, prices: Prices) -> list[Json]:
-    frames = [run.requests, run.conversations, run.events, run.facts]
+    frames = [run.requests, run.conversations, run.events, run.facts, run.text_kept]
     grouped = [dict(iter(frame.groupby("arm", sort=False))) for frame in frames]
     rows = {}
     for name, arm in run.meta["arms"].items():
@@ -74,9 +75,12 @@ def by_arm(run: "Run", cache_price_ratio: float, prices: Prices) -> list[Json]:
         errors, failed = list(passes.error.dropna()), int((own[0].status == "error").sum())
         ended = passes.repeat.nunique() == run.meta["config"]["repeats"]
         status = "failed" if errors or failed else passes.status.iloc[0] if ended else "incomplete"
-        if any(error.startswith("contaminated") for error in errors):
+        damage = [problem for (damaged, _), problem in run.damage.items() if damaged == name]
+        if damage:
+            status, errors = "damaged", damage
+        if damage or passes.contaminated.any():
             own = [frame[:0] for frame in own]
-        requests, conversations, events, facts = timed(own[0]), *own[1:]
+        requests, conversations, events, facts, text_kept = timed(own[0]), *own[1:]
         row = rows[name] = {
             "arm": name,
             "strategy": arm["strategy"],
@@ -91,20 +95,24 @@ def by_arm(run: "Run", cache_price_ratio: float, prices: Prices) -> list[Json]:
             **_under_load(requests, passes, arm["load"]["ttft_target_s"]),
             **_ledger(run.entries.get(name, []), len(requests)),
             **strategy_costs.compactions(requests, events),
-            **strategy_costs.retention(facts),
+            **strategy_costs.retention(facts, text_kept),
+            "overlapping": arm["load"]["overlapping"],
             "cold": next(iter(passes.cold.dropna()), None),
             "counters_agree": number(passes.counters_agree.min(skipna=False)),
             **arm["point"],
         }
         row["cost"] = prices.of(row)
-    for name, row in rows.items():
-        base = baseline_of(run.meta, name)
-        row |= {"baseline": base} | compare(Side(run, row), Side(run, rows[base]))
-    return list(rows.values())
+    sides = {name: Side(run, row) for name, row in rows.items()}
+    baselines = {name: baseline_of(run.meta, name) for name in rows}
+    compared = compare([(sides[name], sides[baselines[name]]) for name in rows])
+    return [
+        row | {"baseline": baselines[name]} | fields for (name, row), fields in zip(rows.items(), compared, strict=True)
+    ]
 
 
 def _measures(requests: pd.DataFrame, conversations: pd.DataFrame, cache_price_ratio: float) -> Json:
     turns = requests[requests.kind == "turn"]
+    cached_tokens = requests.cached_tokens + requests.credit_tokens
     later_turns = total(conversations.turns - 1)
     affinity: Json = {}
     for place in ("slot", "replica"):
@@ -115,12 +123,14 @@ def _measures(requests: pd.DataFrame, conversations: pd.DataFrame, cache_price_r
         "conversations": len(conversations),
         "turns": len(turns),
         "requests": len(requests),
-        **token_fields(total(requests.prompt_tokens), total(requests.cached_tokens), cache_price_ratio),
+        **token_fields(total(requests.prompt_tokens), total(cached_tokens), cache_price_ratio),
+        "credit_tokens": total(requests.credit_tokens),
         "output_tokens": total(requests.output_tokens),
         "hit_pct": percent(total(requests.cached_tokens > 0), len(requests)),
-        "request_cache_pct": mean(100 * requests.cached_tokens / requests.prompt_tokens),
+        "request_cache_pct": mean(100 * cached_tokens / requests.prompt_tokens),
         "uncached_per_conversation": mean(conversations.uncached_tokens),
         "wait_s": mean(conversations.wait_s),
+        "compute_s": total(requests.compute_s / len(conversations)),
         "worst_stall_s": mean(conversations.worst_stall_s),
         "first_ttft_s": mean(turns.ttft_s[turns.turn == 0]),
         "mean_ttft_s": mean(turns.ttft_s),

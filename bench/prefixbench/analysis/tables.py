@@ -9,12 +9,13 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
+from prefixbench import integrity
 from prefixbench.analysis import summary
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.chat import Json
 from prefixbench.ledger_lines import Entry, Excerpt
-from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape
-from prefixbench.store import read_lines, read_meta
+from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape, TextScore
+from prefixbench.run_files import read_lines, read_meta
 
 # Nullable types, so that an unknown count is never a zero.
 _DTYPES = {int: "Int64", float: "Float64", bool: "boolean"}
@@ -39,10 +40,29 @@ class Run:
     def requests(self) -> pd.DataFrame:
         """A row for each request, in the order in which they ended."""
         frame = _frame(self.folder, Record)
-        frame["uncached_tokens"] = (frame.prompt_tokens - frame.cached_tokens).clip(lower=0)
-        own_wait_s = frame.ttft_s.where(frame.kind == "turn", 0.0)
-        frame["wait_s"] = own_wait_s + frame.late_s + frame.held_s
+        frame["uncached_tokens"] = (frame.prompt_tokens - frame.cached_tokens - frame.credit_tokens).clip(lower=0)
+        own_wait_s = (frame.ttft_s - self._credit_s(frame)).where(frame.kind == "turn", 0.0)
+        frame["wait_s"] = own_wait_s + frame.late_s + frame.held_s + frame.compute_s
         return frame
+
+    def _credit_s(self, requests: pd.DataFrame) -> "pd.Series[float]":
+        """Estimates the time that credited tokens took, from how each server's TTFT grows with its prefill."""
+        credit_s = pd.Series(0.0, requests.index)
+        if not requests.credit_tokens.any():
+            return credit_s
+        known = requests.dropna(subset=["ttft_s", "uncached_tokens"])
+        for _, own in known.groupby(known.arm.map(lambda name: self.meta["arms"][name]["server"])):
+            prefilled, ttft_s = (own.uncached_tokens + own.credit_tokens).astype(float), own.ttft_s.astype(float)
+            if prefilled.nunique() > 1:
+                token_s = max(0.0, prefilled.cov(ttft_s) / prefilled.var())
+                capped_s = (ttft_s / prefilled.clip(lower=1)).clip(upper=token_s)
+                credit_s[own.index] = own.credit_tokens.astype(float) * capped_s
+        return credit_s
+
+    @cached_property
+    def damage(self) -> dict[tuple[str, int], str]:
+        """Says what is wrong with each repeat of an arm whose lines were doubled or lost."""
+        return integrity.damage(self.folder)
 
     @cached_property
     def passes(self) -> pd.DataFrame:
@@ -58,6 +78,11 @@ class Run:
     def facts(self) -> pd.DataFrame:
         """A row for each fact, as it stood at the end of its conversation."""
         return _frame(self.folder, FactScore)
+
+    @cached_property
+    def text_kept(self) -> pd.DataFrame:
+        """A row for each conversation, with the words of its history and those that its last prompt still holds."""
+        return _frame(self.folder, TextScore)
 
     @cached_property
     def entries(self) -> dict[str, list[Entry]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from prefixbench import hardware
 from prefixbench.chat import Json, Reply, Request
@@ -17,10 +17,14 @@ from prefixbench.engines.process import Command
 from prefixbench.errors import UserError
 from prefixbench.models import Model, default_model, find_model, template_file
 from prefixbench.models.prompter import Dialect, Prompter
+from prefixbench.models.tokenizer import load_tokenizer
+from prefixbench.prefix import Tokens
 from prefixbench.simulator.caches import CacheModel
+from prefixbench.wire.usage import read_usage
 
 Reset = Literal["flush", "salt", "restart", "nonce"]
 SERVED_NAME = "prefixbench"
+CACHE_FIELDS = ("model", "cache_salt", "extra_key", "lora", "lora_path")  # they decide which cache a request uses
 UNLIMITED_TOKENS = 1 << 40
 DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 32_768, "metal": 32_768}
 
@@ -48,6 +52,8 @@ class Engine:
     fixes_length: ClassVar[bool] = False  # it generates exactly `max_tokens` when asked to
     may_truncate: ClassVar[bool] = True  # it may cut a long prompt and still answer 200
     dialect: ClassVar[Dialect] = Dialect()
+    takes_token_ids: ClassVar[bool] = False  # as the prompt of a completion
+    counter_delay_s: ClassVar[float] = 0.0  # after a request has ended
     ranked_on_cpu: ClassVar[bool] = True
     output_margin_tokens: ClassVar[int] = 0  # part of the context that it keeps to itself
     count_fix: ClassVar[str] = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
@@ -160,6 +166,8 @@ class Engine:
         return False
 
     def body(self, request: Request) -> Json:
+        if request.max_tokens < self.least_output_tokens:
+            request = request.generating(self.least_output_tokens)
         body = {
             **request.options,
             "model": self.served_name,
@@ -189,6 +197,36 @@ class Engine:
     async def chat(self, client: Client, body: Json) -> Reply:
         """Sends one request, and adds what only this engine reports."""
         return await client.chat(body)
+
+    @property
+    def can_prefill(self) -> bool:
+        return self.takes_token_ids or self.prompter is not None
+
+    async def prefill(self, client: Client, tokens: Tokens, turn_body: Json, served: Reply) -> Reply:
+        """Puts exactly these tokens into the cache, on top of the turn that `served` answered."""
+        answer = await client.json(f"{client.api}/completions", self.prefill_body(tokens, turn_body))
+        reply = Reply()
+        try:
+            reply.prompt_tokens, reply.cached_tokens, reply.output_tokens = read_usage(answer.get("usage") or {})
+        except ValueError as error:
+            reply.error = str(error)
+        if reply.prompt_tokens != len(tokens):
+            reply.error = "the server refused the tokens, or read them differently"
+        return reply
+
+    def prefill_body(self, tokens: Tokens, turn_body: Json) -> Json:
+        ids = list(map(ord, tokens))
+        prompt = ids if self.takes_token_ids else self._tokenizer.decode(ids, skip_special_tokens=False)
+        same_cache = {key: turn_body[key] for key in CACHE_FIELDS if turn_body.get(key) is not None}
+        return {**same_cache, "prompt": prompt, "max_tokens": 1, "temperature": 0}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.model, self.dialect.uses_transformers)
+
+    @property
+    def least_output_tokens(self) -> int:
+        return 1
 
     async def token_ids(self, client: Client, body: Json) -> list[int] | None:
         """The server's own tokens of the rendered prompt, where it offers them."""

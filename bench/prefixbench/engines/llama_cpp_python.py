@@ -6,6 +6,7 @@ import secrets
 import time
 from functools import cached_property
 from pathlib import Path
+from typing import TextIO
 
 from prefixbench.chat import Json, Reply, Request, user
 from prefixbench.client import Client
@@ -16,6 +17,7 @@ from prefixbench.engines.llamacpp import note_instruction_sets
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
 from prefixbench.models.prompter import Dialect
+from prefixbench.prefix import Tokens
 
 _HIT = re.compile(r"(\d+) prefix-match hit, remaining (\d+) prompt tokens")
 _PREFILL = re.compile(r"prompt eval time = +([\d.]+) ms / +(\d+) tokens")
@@ -121,20 +123,38 @@ class LlamaCppPython(Engine):
                 setattr(reply, name, elapsed_s + queue_s)
         return reply
 
+    async def prefill(self, client: Client, tokens: Tokens, turn_body: Json, served: Reply) -> Reply:
+        async with self._turn:
+            with Path(str(self.log)).open(errors="replace") as log:
+                log.seek(0, 2)
+                reply = await super().prefill(client, tokens, turn_body, served)
+                if reply.prompt_tokens is not None:  # else its lines would be taken for the next request's
+                    await _request_log(log)
+        self._held_tokens = None if self._saved_tokens else reply.prompt_tokens
+        return reply
+
     async def _logged_chat(self, client: Client, body: Json) -> Reply:
         if self.log is None:
             return await client.chat(body)
         with self.log.open(errors="replace") as log:
             log.seek(0, 2)
-            reply, text = await client.chat(body), ""
-            for _ in range(0 if reply.error or reply.abandoned else 1000):
-                if _END in (text := text + log.read()):
-                    read_log(text, reply, body["max_tokens"], self._held_tokens)
-                    break
-                await asyncio.sleep(0.002)
+            reply = await client.chat(body)
+            if not reply.error and not reply.abandoned:
+                read_log(await _request_log(log), reply, body["max_tokens"], self._held_tokens)
         prompt, output = reply.prompt_tokens, reply.output_tokens
         self._held_tokens = prompt + output - 1 if prompt and output and not self._saved_tokens else None
         return reply
+
+
+async def _request_log(log: TextIO) -> str:
+    """Gives what the server logs for the request that has just ended. That comes a moment after the reply."""
+    text = ""
+    for _ in range(1000):
+        text += log.read()
+        if _END in text:
+            return text
+        await asyncio.sleep(0.002)
+    return ""
 
 
 def read_log(text: str, reply: Reply, max_tokens: int, held_tokens: int | None) -> None:

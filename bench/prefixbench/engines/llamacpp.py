@@ -1,5 +1,6 @@
 """llama.cpp's llama-server."""
 
+import platform
 import re
 import shutil
 from dataclasses import replace
@@ -15,12 +16,15 @@ from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, 
 from prefixbench.engines.install import conda_prefix
 from prefixbench.engines.process import HOST, Command
 from prefixbench.errors import UserError
+from prefixbench.guard import without_secrets
 from prefixbench.models.prompter import Dialect
+from prefixbench.prefix import Tokens
 from prefixbench.simulator.caches import Slots
 
 CONDA_BUILDS = {"cuda": "cuda*", "metal": "*", "cpu": "cpu*"}  # every Apple-silicon build has Metal
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512f": "AVX512"}  # the CPU's name → llama.cpp's
 DEFAULT_HOST_CACHE_MIB = 8192
+CHECKPOINT_GAP_TOKENS = 4  # before the end of a prompt
 
 
 class LlamaCpp(Engine):
@@ -29,6 +33,7 @@ class LlamaCpp(Engine):
     reads_gguf = True
     has_slots = True
     fixes_length = True
+    takes_token_ids = True
     may_truncate = False
     dialect = Dialect(reads_reasoning_key=False, missing_description="")
     output_margin_tokens = 1
@@ -74,15 +79,33 @@ class LlamaCpp(Engine):
         if found:
             return Path(found).absolute()
         if self.config.package:
-            raise UserError(f"{self.config.package} is not a program: server.package must name a llama-server.")
+            raise UserError(f"{without_secrets(self.config.package)} is not a program: server.package must name one.")
         spec = f"llama.cpp >=9222 {CONDA_BUILDS[self.device]}"
         return conda_prefix("llamacpp", spec) / "bin" / "llama-server"
+
+    @property
+    def _attention_flags(self) -> dict[str, object]:
+        if self.device != "cpu":
+            return {}
+        if not self._lacks_avx:
+            return {"flash_attn": "on"}
+        # With flash attention or 16-bit values, this build takes as long for 50 new tokens as for 600.
+        return {"flash_attn": "off", "cache_type_k": "f32", "cache_type_v": "f32"}
+
+    @property
+    def _conda_record(self) -> Path | None:
+        return next(self.program.resolve().parents[1].glob("conda-meta/llama.cpp-*.json"), None)
+
+    @property
+    def _lacks_avx(self) -> bool:
+        """conda-forge builds for the oldest x86 processors."""
+        return self._conda_record is not None and platform.machine() == "x86_64"
 
     def command(self, port: int, scratch: Path) -> Command:
         arguments = flags(
             model=self.model.gguf(self.config.quantization, self.template_file),
             alias=self.replica_name,
-            threads=self.cpu_threads,
+            threads=1 if self.model.is_weightless else self.cpu_threads,  # so little work is not worth sharing
             host=HOST,
             port=port,
             ctx_size=self.context * self.slots,
@@ -90,7 +113,7 @@ class LlamaCpp(Engine):
             cache_ram=self.host_cache_mib,
             no_cache_prompt=not self.config.caching,
             chat_template_file=self.template_file,
-            flash_attn="on" if self.device == "cpu" else None,
+            **self._attention_flags,
             gpu_layers="0" if self.device == "cpu" else "all",
             metrics=True,
             slot_save_path=scratch,  # enables erasing a slot
@@ -128,8 +151,8 @@ class LlamaCpp(Engine):
             details={"host_cache_mib": self.host_cache_mib},
         )
         # conda-forge's build reports itself as b1.
-        for record in self.program.resolve().parents[1].glob("conda-meta/llama.cpp-*.json"):
-            resolved.version = f"conda-forge {record.stem}"
+        if self._conda_record:
+            resolved.version = f"conda-forge {self._conda_record.stem}"
         if self._needs_verbose_flag:
             resolved.details["log"] = "start-up only: this build names slots only in verbose mode"
         note_instruction_sets(resolved, self.log, self.device)
@@ -157,9 +180,40 @@ class LlamaCpp(Engine):
         if request.tools and body.get("ignore_eos"):
             # Newer builds refuse ignore_eos beside the grammar for tool calls. The tools stay in the prompt.
             body["tool_choice"] = "none"
-        if request.max_tokens > 1:
+        if body["max_tokens"] > 1:
             body["timings_per_token"] = True  # marks the first token even when the tool parser holds it back
         return body
+
+    @property
+    def least_output_tokens(self) -> int:
+        """One token leaves just the prompt in the slot. On a recurrent model, b9222 aborts if that comes again."""
+        is_known_plain = not self.config.url and not self.model.needs_checkpoints
+        return 1 if is_known_plain else 2
+
+    async def prefill(self, client: Client, tokens: Tokens, turn_body: Json, served: Reply) -> Reply:
+        if self.least_output_tokens > 1:
+            tokens = self._without_abort(tokens, served)
+        if len(tokens) == served.prompt_tokens:
+            return Reply(error="nothing is left of the reply", prompt_tokens=0, cached_tokens=0)
+        body = self.prefill_body(tokens, turn_body) | {"n_predict": 1}
+        if served.slot is not None:
+            body |= self.slot_fields(served.slot)
+        reply = Reply(extras=await client.json("/completion", body))
+        count_from_timings(reply)
+        if reply.prompt_tokens != len(tokens):
+            reply.error = "the server refused the tokens"
+        return reply
+
+    def _without_abort(self, tokens: Tokens, served: Reply) -> Tokens:
+        """On a recurrent model, b9222 aborts when a prompt ends just where the slot or one of its checkpoints does.
+
+        So the reply may be neither as long as what the model wrote, nor put a checkpoint at the end of its prompt.
+        """
+        prompt_tokens, batch_tokens = served.prompt_tokens or 0, self.user_number("--ubatch-size", "-ub") or 512
+        unsafe_lengths = {(served.output_tokens or 1) - 1, CHECKPOINT_GAP_TOKENS, CHECKPOINT_GAP_TOKENS + batch_tokens}
+        while len(tokens) > prompt_tokens and len(tokens) - prompt_tokens in unsafe_lengths:
+            tokens = tokens[:-1]
+        return tokens
 
     def bypass_fields(self) -> Json:
         return {"cache_prompt": False}

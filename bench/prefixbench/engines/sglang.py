@@ -28,6 +28,8 @@ class Sglang(Engine):
     name = "sglang"
     owner = "sglang"
     fixes_length = True
+    takes_token_ids = True
+    counter_delay_s = 0.05
     may_truncate = False
     dialect = Dialect(
         part_separator=" ",

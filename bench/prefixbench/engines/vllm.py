@@ -41,6 +41,8 @@ class Vllm(Engine):
     name = "vllm"
     owner = "vllm"
     fixes_length = True
+    takes_token_ids = True
+    counter_delay_s = 0.05
     may_truncate = False
     dialect = Dialect(uses_transformers=True)
     ranked_on_cpu = False

@@ -24,7 +24,7 @@ from prefixbench.models.prompter import Prompter
 from prefixbench.prompts import calls_of
 from prefixbench.records import Pass, Prompt, Record
 from prefixbench.rounds import resent_openings
-from prefixbench.store import read_lines, read_meta
+from prefixbench.run_files import read_lines, read_meta
 from prefixbench.truncation import cut_calls
 
 __all__ = ["Explanation", "arm_ledger", "cache_facts", "explain"]

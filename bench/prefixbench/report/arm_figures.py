@@ -25,9 +25,15 @@ def _known(rows: list[Json]) -> list[tuple[str, str, str]]:
     return [measure for measure in MEASURES if any(row[measure[0]] is not None for row in rows)]
 
 
-def _margin(row: Json, change: str) -> float:
-    high = row.get(f"{change}_change_high")
-    return 0.0 if high is None else float(high - row[f"{change}_change"])
+def _margins(rows: list[Json], field: str, change: str) -> Any:
+    """Gives how far each arm's interval reaches below and above its value. One too wide to draw is cut."""
+    margins = np.zeros((2, len(rows)))
+    largest = max(row[field] or 0 for row in rows)
+    for index, row in enumerate(rows):
+        if row.get(f"{change}_change_high") is not None:
+            margins[0, index] = row[f"{change}_change"] - row[f"{change}_change_low"]
+            margins[1, index] = min(largest, row[f"{change}_change_high"] - row[f"{change}_change"])
+    return margins
 
 
 def _values(rows: list[Json], field: str) -> Any:
@@ -38,13 +44,13 @@ def overview(report: Report) -> Figure | None:
     rows, styles = _finished(report), looks(report.rows)
     if not (measures := _known(rows)):
         return None
-    title = "Each arm, with the 95% interval of its difference from the baseline"
+    title = "Each arm, with the 95% interval of its ratio to the baseline"
     figure, grid = panels(title, len(measures), 2, 0.4 + 0.24 * len(rows), sharey=True)
     for axes, (field, change, label) in zip(grid, measures, strict=True):
-        values, margins = _values(rows, field), [_margin(row, change) or np.nan for row in rows]
+        values, margins = _values(rows, field), _margins(rows, field, change)
         colours = [styles[row["arm"]]["color"] for row in rows]
         axes.barh(range(len(rows)), values, color=colours, xerr=margins, error_kw={"lw": 1})
-        for place, (value, end) in enumerate(zip(values, np.nan_to_num(values + np.nan_to_num(margins)), strict=True)):
+        for place, (value, end) in enumerate(zip(values, np.nan_to_num(values + margins[1]), strict=True)):
             text = "unknown" if np.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
             axes.annotate(text, (end, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
         axes.margins(x=0.14)
@@ -67,7 +73,9 @@ def wait_and_facts(report: Report) -> Figure | None:
         for row in (row for row in rows if row.get("case") == case and row[field] is not None):
             fill = "full" if row["facts_in_prompt_pct"] is not None else "none"
             point = row[field], row["facts_in_prompt_least_pct"]
-            axes.errorbar(*point, xerr=_margin(row, change), ls="", ms=7, lw=0.8, fillstyle=fill, **styles[row["arm"]])
+            axes.errorbar(
+                *point, xerr=_margins([row], field, change), ls="", ms=7, lw=0.8, fillstyle=fill, **styles[row["arm"]]
+            )
         axes.set(title=case or "", xlabel=label, xlim=(0, None), ylim=(-4, 106))
     grid[0].set_ylabel("Facts kept in the prompt (%)")
     legend(figure)
@@ -116,7 +124,7 @@ def sweep(report: Report) -> Figure | None:
     cells = ((panel, measure) for panel in shown for measure in measures)
     for axes, ((title, lines), (field, change, label)) in zip(grid, cells, strict=True):
         for name, own in lines.items():
-            style, margins = styles[name if one_strategy else own[0]["arm"]], [_margin(row, change) for row in own]
+            style, margins = styles[name if one_strategy else own[0]["arm"]], _margins(own, field, change)
             axes.errorbar(_values(own, key), _values(own, field), margins, ms=4, lw=1.3, elinewidth=0.6, **style)
         values = sorted(numbers[key])
         if values[0] >= 0 and values[-1] > 10 * values[1]:

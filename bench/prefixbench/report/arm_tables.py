@@ -1,6 +1,9 @@
 """The tables with a row for each arm. One that has nothing to say is None."""
 
-from prefixbench.analysis.comparison import Comparison
+import math
+
+from prefixbench.analysis.regression import Comparison
+from prefixbench.analysis.verdict import Verdict
 from prefixbench.chat import Json
 from prefixbench.report.table import Table, arm_table, cell
 
@@ -17,14 +20,34 @@ def _table(title: str, columns: Columns, rows: list[Json], caption: str) -> Tabl
 def facts_kept(row: Json) -> str:
     if not row.get("facts"):
         return "-"
-    return "not measured" if row["facts_in_prompt_pct"] is None else f"{row['facts_in_prompt_pct']:.0f}%"
+    least = "≥" if row["facts_in_prompt_pct"] is None else ""
+    return f"{least}{row['facts_in_prompt']:,}/{row['facts']:,}"
 
 
-def _change(row: Json, measure: str, spec: str) -> str:
-    change, high = row.get(f"{measure}_change"), row.get(f"{measure}_change_high")
-    if change is None:
+def text_kept(row: Json) -> str:
+    """Rounds down, so that 100% means all of it."""
+    return "-" if row.get("text_kept_pct") is None else f"{math.floor(row['text_kept_pct'])}%"
+
+
+def _factor(ratio: float) -> str:
+    return ">99" if ratio > 99 else f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
+
+
+def _token_ratio(row: Json) -> str:
+    """Marks a ratio that could be chance."""
+    if row.get("uncached_ratio") is None:
         return ""
-    return f"{change:+{spec}}" + ("" if high is None else f" ±{high - change:{spec}}")
+    is_clear = row["token_verdict"] not in (Verdict.UNCLEAR, Verdict.TOO_FEW)
+    return f"×{_factor(row['uncached_ratio'])}{'' if is_clear else '?'}"
+
+
+def _wait_ratio(row: Json) -> str:
+    ratio, low, high = (row.get(f"wait_s_ratio{ending}") for ending in ("", "_low", "_high"))
+    if ratio is None:
+        return ""
+    if low is None or high is None:
+        return f"×{_factor(ratio)}"
+    return f"×{_factor(ratio)} ({_factor(low)}–{_factor(high)})"
 
 
 def headline(rows: list[Json], title: str = "Per conversation", against: str = "baseline") -> Table:
@@ -33,18 +56,23 @@ def headline(rows: list[Json], title: str = "Per conversation", against: str = "
     def cells(row: Json) -> list[str]:
         return [
             cell(row, "uncached_per_conversation"),
-            _change(row, "uncached", ",.0f"),
+            _token_ratio(row),
             cell(row, "wait_s", spec),
-            _change(row, "wait_s", spec),
+            _wait_ratio(row),
             facts_kept(row),
+            text_kept(row),
             f"{row['verdict']} ({row['failed']})" if row["failed"] and row["source"] != "demo" else row["verdict"],
         ]
 
-    header = ["Uncached\ntokens", f"Against\n{against}", "Wait (s)", f"Against\n{against}", "Facts\nkept", "Verdict"]
-    units = " or ".join(dict.fromkeys(row["unit"] for row in rows if "unit" in row))
-    return arm_table(
-        title, header, rows, cells, units and f"± is the 95% interval of the difference, paired by {units}."
-    )
+    header = ["Uncached\ntokens", f"Against\n{against}", "Wait\n(s)", f"Against\n{against}"]
+    header += ["Facts\nkept", "Text\nkept", "Verdict"]
+    caption = []
+    units = dict.fromkeys(row["unit"] for row in rows if row.get("wait_s_ratio_low") is not None)
+    if units:
+        caption.append(f"In brackets: 95% intervals that hold for all arms at once, paired by {' or '.join(units)}.")
+    if any(_token_ratio(row).endswith("?") for row in rows):
+        caption.append("A ratio with ? could be chance.")
+    return arm_table(title, header, rows, cells, " ".join(caption))
 
 
 def against_earlier(comparison: Comparison) -> Table:
@@ -125,7 +153,6 @@ def retention(rows: list[Json]) -> Table | None:
     def cells(row: Json) -> list[str]:
         return [
             facts_kept(row),
-            cell(row, "facts_in_prompt_least_pct", ".0%", 100),
             cell(row, "facts_in_archive_pct", ".0%", 100),
             "-" if row["facts_answered_pct"] is None else f"{row['facts_answered_pct']:.0f}%",
             cell(row, "recoveries"),
@@ -134,9 +161,9 @@ def retention(rows: list[Json]) -> Table | None:
             cell(row, "cost", ".3g"),
         ]
 
-    header = ["Facts in\nprompt", "At\nleast", "Only in\narchive", "An-\nswered", "Recov-\neries", "Re-\nreads"]
+    header = ["Facts in\nprompt", "Only in\narchive", "An-\nswered", "Recov-\neries", "Re-\nreads"]
     caption = (
-        "'At least' counts no fact inside a scripted summary. Cost is for the whole arm, at the prices for cached, "
+        "With ≥, a scripted summary might hold more. Cost is for the whole arm, at the prices for cached, "
         "uncached and output tokens; a serial turn has one output token."
     )
     scored = [row for row in rows if row["facts"]]

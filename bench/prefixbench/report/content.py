@@ -5,18 +5,18 @@ from functools import cached_property
 from pathlib import Path
 
 from prefixbench.analysis import summary
-from prefixbench.analysis.comparison import Comparison
 from prefixbench.analysis.demo import demo_rows
+from prefixbench.analysis.regression import Comparison
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.analysis.tables import Run, load
 from prefixbench.chat import Json
 from prefixbench.errors import UserError
 from prefixbench.misses.findings import Finding, counted, findings
-from prefixbench.models import WEIGHTLESS
 from prefixbench.report import arm_tables
+from prefixbench.report.advice import advice
 from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.table import Table
-from prefixbench.report.words import DEMO_NOTES, run_notes, run_title, verdicts
+from prefixbench.report.words import DEMO_NOTES, run_notes, run_title
 
 
 @dataclass
@@ -31,8 +31,12 @@ class Report:
 
     @property
     def verdicts(self) -> list[str]:
-        servers = self.run.meta["servers"].values() if self.run else ()
-        return verdicts(self.rows, all(server["model"] != WEIGHTLESS for server in servers))
+        if not self.run:
+            return advice(self.rows, {})
+        arms, servers = self.run.meta["arms"], self.run.meta["servers"]
+        return advice(
+            self.rows, {name: servers[arm["server"]] for name, arm in arms.items() if arm["server"] in servers}
+        )
 
     @cached_property
     def tables(self) -> list[Table]:

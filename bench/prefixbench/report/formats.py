@@ -9,6 +9,8 @@ from prefixbench.errors import printable
 from prefixbench.report.content import Report
 from prefixbench.report.table import markdown_table, markdown_text, plain, print_table, terminal
 
+COMPARED_FIELDS = ("_change", "_ratio", "_low", "_high", "verdict")  # by the ending of their names
+
 
 def print_reports(reports: list[Report], form: str) -> None:
     rows = [row for report in reports for row in _rows(report)]
@@ -36,7 +38,7 @@ def _rows(report: Report) -> list[Json]:
     rows = [{**row, "run": report.run and report.run.folder.name} for row in report.rows]
     for row in rows:
         compared = later.get(row["arm"], {})
-        row |= {f"earlier_{key}": value for key, value in compared.items() if "_change" in key or key == "verdict"}
+        row |= {f"earlier_{key}": value for key, value in compared.items() if key.endswith(COMPARED_FIELDS)}
     return rows
 
 

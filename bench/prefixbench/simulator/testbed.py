@@ -1,7 +1,7 @@
 """A cache model in place of the server, on a virtual clock."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from prefixbench.chat import Json, Reply, Request, Route
 from prefixbench.checks import require_room
-from prefixbench.collector import Tally
 from prefixbench.config import ServerConfig
 from prefixbench.errors import UserError
 from prefixbench.experiment import Arm
@@ -18,10 +17,12 @@ from prefixbench.misses.explanation import cache_facts
 from prefixbench.misses.ledger import Ledger
 from prefixbench.models import default_model
 from prefixbench.plan import Plan
-from prefixbench.replay import replay
+from prefixbench.prefix import Tokens
+from prefixbench.records import Line
+from prefixbench.scripts import ReplyTokeniser
 from prefixbench.server import checked_engine
-from prefixbench.session import Trial
-from prefixbench.testbed import Task, Testbed, description, write_ledger
+from prefixbench.testbed import Testbed, description, write_ledger
+from prefixbench.trial import Trial
 
 if TYPE_CHECKING:
     from prefixbench.simulator.timing import Timing
@@ -51,6 +52,8 @@ class Simulated:
             )
         self._prompter, self._resolved = prompter, self.engine.cache_model()[1]
         self.context, self.slots = self.engine.context, self._resolved.slots
+        self.block_tokens = self._resolved.block_tokens
+        self._replies = ReplyTokeniser(self._tokens)
 
     async def count_tokens(self, request: Request) -> int:
         return self._prompter.count(request)
@@ -73,33 +76,50 @@ class Simulated:
         known = {"context": self.context, "caching": self.config.caching, "notes": notes}
         return description(self.engine, self._resolved, own=True) | known
 
-    async def run_pass(self, task: Task) -> None:
+    def begin(self, arm: Arm, repeat: int, write: Callable[[Line], None]) -> Trial:
+        trial = Trial(arm, repeat, write, asyncio.get_running_loop().time)
+        trial.tally.keeps_lines = arm.ledger
+        trial.backend, trial.is_timed, trial.has_model = self, self._timing is not None, False
+        return trial
+
+    @asynccontextmanager
+    async def cold_start(self, trial: Trial) -> AsyncIterator[None]:
         replicas = range(self.engine.replicas)
         self._caches = [self.engine.cache_model()[0] for _ in replicas]
         self._prefilling = [asyncio.Lock() for _ in replicas]
-        self._dispatcher = Dispatcher(len(replicas), task.arm.server.routing == "sticky")
-        tally = Tally(task.write, task.arm.ledger)
-        trial = Trial(task.arm, task.result.repeat, self, tally.add, asyncio.get_running_loop().time)
+        self._dispatcher = Dispatcher(len(replicas), trial.arm.server.routing == "sticky")
+        trial.result.cold = "simulated"
+        yield
 
-        async def after_turn() -> None:
-            task.on_turn()
+    @asynccontextmanager
+    async def measuring(self, trial: Trial) -> AsyncIterator[None]:
+        trial.stopwatch.start()
+        yield
+        trial.stopwatch.stop()
 
-        for ending in await replay(trial, task.conversations, after_turn):
-            await ending.score(may_ask=False)
-        task.result.cold = "simulated"
-        task.result.duration_s = round(trial.elapsed_s, 6) if self._timing else None
-        if task.arm.ledger:
-            await write_ledger(partial(Ledger, cache_facts(self.describe()), self._prompter), tally, task)
+    async def finish(self, trial: Trial) -> None:
+        trial.result.duration_s = round(trial.elapsed_s, 6) if self._timing else None
+        if trial.arm.ledger:
+            await write_ledger(partial(Ledger, cache_facts(self.describe()), self._prompter), trial)
+
+    async def _tokens(self, request: Request) -> Tokens:
+        return self._prompter.tokens([request])[0]
 
     async def send(self, request: Request, route: Route) -> Reply:
+        if request.max_tokens < self.engine.least_output_tokens:
+            request = request.generating(self.engine.least_output_tokens)
         clock, timing = asyncio.get_running_loop().time, self._timing
-        sent_at, prompt = clock(), self._prompter.tokens([request])[0]
+        sent_at, prompt = clock(), await self._tokens(request)
         replica, output = self._dispatcher.choose(route.conversation), UNKNOWN_TOKEN * (request.max_tokens - 1)
         reuse = self.config.caching and request.cache != "bypass"
+        script = route.script and await self._replies.tokens(route.script, request.options)
         async with self._prefilling[replica]:
             cached, slot = self._caches[replica].serve(prompt, output, route.seat, reuse)
+            if script:
+                self._caches[replica].serve(prompt + script, "", slot, self.config.caching)
             await asyncio.sleep(timing.ttft_s(len(prompt), cached) if timing else UNTIMED_S)
         reply = Reply(finish_reason="length", prompt_tokens=len(prompt), cached_tokens=cached, slot=slot)
+        reply.script_cached = bool(script)
         reply.replica = replica if len(self._caches) > 1 else None
         reply.output_tokens, reply.ttft_s = request.max_tokens, clock() - sent_at if timing else None
         decode_s = timing and timing.decode_s(len(prompt), request.max_tokens)

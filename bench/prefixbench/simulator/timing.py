@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 
 from prefixbench.errors import UserError
 from prefixbench.records import Record
-from prefixbench.store import read_lines, read_meta
+from prefixbench.run_files import read_lines, read_meta
 
 LEAST_REQUESTS = 12
 FOLDS = 4

@@ -42,8 +42,8 @@ class Strategy:
 
     needs_rendered_tools = False
     needs_second_slot = False
-    wants_own_slot = False  # granted where each conversation can have one
-    takes_recorded = False  # it starts from a log's own requests, not from the whole history
+    mends_agent = False  # on a log, it starts from the whole history, not from what the agent really sent
+    is_control = False  # it is meant to change nothing
 
     async def prepare(self, request: Request, host: Host) -> Request:
         """`request` holds the whole history, as the strategies to the left have changed it."""
@@ -59,13 +59,13 @@ class Strategy:
 class AsRecorded(Strategy):
     """Sends a log's own requests. On a generated workload, it is `correct`."""
 
-    takes_recorded = True
+    is_control = True
 
 
 class Pipeline(Strategy):
     def __init__(self, *parts: Strategy) -> None:
         self.parts = parts
-        for trait in ("needs_rendered_tools", "needs_second_slot", "wants_own_slot", "takes_recorded"):
+        for trait in ("needs_rendered_tools", "needs_second_slot", "mends_agent"):
             setattr(self, trait, any(getattr(part, trait) for part in parts))
 
     async def prepare(self, request: Request, host: Host) -> Request:

@@ -19,7 +19,6 @@ _KEY = re.compile(r'key "(\w+)"\.\]\Z')
 class IdleCompaction(WarmCompaction):
     """Old tool results go to the archive. Only where that frees too little does the model write a handoff."""
 
-    wants_own_slot = True
     _history: list[Message] = field(default_factory=list, init=False)
     _tokens: int = field(default=0, init=False)
     _tokens_at_pause: int | None = field(default=None, init=False)

@@ -42,7 +42,7 @@ class Prewarm(Pipeline):
             guess = await self._guess(reply, host)
         except _NeedsModelError:
             return
-        # The reply is left out: in a replay, prefilling it would be a gain that a live agent does not have.
+        # The reply is left out, as each server renders a request that ends with a reply in its own way.
         end = max((i for i, message in enumerate(guess.messages) if message["role"] == "assistant"), default=0)
         known = list(guess.messages[:end])
         if known and (known != list(sent.messages[:end]) or list(guess.tools) != list(sent.tools)):

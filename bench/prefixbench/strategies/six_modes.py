@@ -28,7 +28,10 @@ class Mode(Strategy):
 
 
 class Correct(Mode):
-    """Append only."""
+    """Appends only. On a log, it stands for the agent as it would be without its edits to the history."""
+
+    mends_agent = True
+    is_control = True
 
     async def prepare(self, request: Request, host: Host) -> Request:
         return request

@@ -10,10 +10,22 @@ from prefixbench.settings import Settings
 Note = Callable[[str], None]
 CountTokens = Callable[[Request], Awaitable[int | None]]
 
+SEEDS_APART = 1_000_003  # so that the repeats of one seed are not those of the next
+
 
 class Script(Settings):
     private: ClassVar[bool] = True  # its text is the user's own
+    is_fresh_each_repeat: ClassVar[bool] = False
     seed: int = 1
+
+    def seed_of(self, repeat: int) -> int:
+        return self.seed + repeat * SEEDS_APART
+
+    def build_repeats(self, repeats: int, note: Note = say) -> list[list[Conversation]]:
+        """Gives the conversations of each repeat: new ones, where they can be made."""
+        if not self.is_fresh_each_repeat:
+            return [self.build(note)] * repeats
+        return [self.model_copy(update={"seed": self.seed_of(repeat)}).build(note) for repeat in range(repeats)]
 
     def build(self, note: Note = say) -> list[Conversation]:
         raise NotImplementedError

@@ -15,6 +15,7 @@ Tokens = Annotated[int, Field(ge=1, le=2_000_000)]
 
 class Generated(Script):
     private = False
+    is_fresh_each_repeat = True
     conversations: Count = 3
     system_tokens: Tokens | None = None
     """Lengthen the shared system prompt to about this size, with project notes."""

@@ -1,5 +1,6 @@
 """A user's own log, or a trace of block hashes, as conversations to replay."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -10,7 +11,19 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from prefixbench.alignment import align
-from prefixbench.chat import Call, Conversation, Json, Message, Reply, Request, Turn, split_system, text_of, transcript
+from prefixbench.chat import (
+    Call,
+    Conversation,
+    Json,
+    Message,
+    Reply,
+    Request,
+    Turn,
+    reasoning_of,
+    split_system,
+    text_of,
+    transcript,
+)
 from prefixbench.console import say
 from prefixbench.errors import UserError
 from prefixbench.logs.block_trace import is_trace, read_trace
@@ -20,6 +33,7 @@ from prefixbench.workloads.base import CountTokens, Note, Script
 from prefixbench.workloads.details import sampled_facts
 
 USABLE_SHARE = 0.85  # of the context; the rest is for the reply and for what strategies add
+LEAST_BLOCK_TOKENS = 8
 LEAST_BYTES_PER_TOKEN = 3  # where nothing can count tokens
 
 
@@ -114,6 +128,7 @@ def _conversation(name: str, calls: Sequence[Call]) -> Conversation:
     befores = [[], *(history for _, history in parts)]
     fresh = [_arrived(before, history) for before, (_, history) in zip(befores, parts, strict=False)]
     turns: list[Turn] = []
+    counts_single_tokens = math.gcd(*(call.reply.cached_tokens or 0 for call in calls)) < LEAST_BLOCK_TOKENS
     for number, call in enumerate(calls):
         reply: Message | None = call.reply.message
         following = fresh[number + 1] if number + 1 < len(calls) else None
@@ -125,8 +140,22 @@ def _conversation(name: str, calls: Sequence[Call]) -> Conversation:
             or (following and ("tool_calls" in call.reply.message) != (following[0]["role"] == "tool"))
         ):
             reply = None
-        turns.append(Turn(tuple(fresh[number]), reply, _pause_s(calls, number), tuple(parts[number][0]), recorded=call))
+        turn = Turn(tuple(fresh[number]), reply, _pause_s(calls, number), tuple(parts[number][0]), recorded=call)
+        if counts_single_tokens and number + 1 < len(calls):
+            turn = replace(turn, matched_tokens=_matched_tokens(call, calls[number + 1]))
+        turns.append(turn)
     return Conversation(name, tuple(parts[0][0]), tuple(calls[0].request.tools), tuple(turns), start_s=calls[0].sent_s)
+
+
+def _matched_tokens(call: Call, following: Call) -> int | None:
+    """A server's parser may trim or respell what the model wrote. Then the next hit ends inside the reply."""
+    logged, cached_tokens = call.reply, following.reply.cached_tokens
+    if cached_tokens is None or logged.prompt_tokens is None or logged.output_tokens is None:
+        return None
+    if reasoning_of(logged.message) or "</think>" in text_of(logged.message):
+        return None  # the template may be the cause, and a replay can try another
+    matched_tokens = cached_tokens - logged.prompt_tokens
+    return matched_tokens if 0 <= matched_tokens < logged.output_tokens - 1 else None
 
 
 def _arrived(before: list[Message], after: list[Message]) -> list[Message]:
