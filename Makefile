@@ -41,9 +41,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 test: .venv/dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-engines: .venv/dev
 	PREFIXBENCH_VLLM_PACKAGE=$(call quote,PACKAGE) $(BIN)/pytest -m engines -rs $(call option,-k ,SERVER)

@@ -7,7 +7,7 @@ from pathlib import Path
 import harness
 import peers
 import scale
-from prefixbench import hardware
+from prefixbench.core import hardware
 
 PARTS = [peers.client, peers.explain, peers.curve]
 PARTS += [scale.start, scale.record, scale.strategies, scale.logs, scale.load, scale.report]

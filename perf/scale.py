@@ -14,11 +14,12 @@ import psutil
 import prefixbench
 from harness import PREFIXBENCH, TTFT_S, best_time_s, check, clock_server, cost, printing_url, ratio, write_log
 from prefixbench import Host, Reply, Request, make_strategy
-from prefixbench.chat import request_tokens, user
-from prefixbench.client import Client
+from prefixbench.core.estimate import request_tokens
+from prefixbench.core.messages import user
+from prefixbench.core.writer import Writer
 from prefixbench.strategies import COMBINATIONS, STRATEGIES
 from prefixbench.strategies.reducers import reduced
-from prefixbench.text import Writer
+from prefixbench.wire.client import Client
 from prefixbench.workloads import Tasks
 from prefixbench.workloads.tool_output import CATEGORIES
 

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import prefixbench
-from prefixbench.arguments import parser
-from prefixbench.experiment import load_experiment
+from prefixbench.cli.arguments import parser
+from prefixbench.runner.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

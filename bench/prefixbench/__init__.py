@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run, load
-    from prefixbench.chat import Reply, Request
-    from prefixbench.errors import RunError, UserError
+    from prefixbench.api.runs import run, simulate
+    from prefixbench.core.errors import RunError, UserError
+    from prefixbench.core.requests import Reply, Request
     from prefixbench.misses.explanation import Explanation, explain
     from prefixbench.report.figures import figures
-    from prefixbench.runner import run, simulate
     from prefixbench.simulator.traces import capacity_curve
     from prefixbench.strategies import Host, Strategy, make_strategy
 
 # Imported on first use, so that `--help` does not wait for pandas.
 _HOMES = {
     "Host": "strategies",
-    "Reply": "chat",
-    "Request": "chat",
+    "Reply": "core.requests",
+    "Request": "core.requests",
     "Run": "analysis.tables",
-    "RunError": "errors",
+    "RunError": "core.errors",
     "Strategy": "strategies",
-    "UserError": "errors",
+    "UserError": "core.errors",
     "load": "analysis.tables",
     "make_strategy": "strategies",
-    "run": "runner",
-    "simulate": "runner",
+    "run": "api.runs",
+    "simulate": "api.runs",
     "explain": "misses.explanation",
     "Explanation": "misses.explanation",
     "capacity_curve": "simulator.traces",

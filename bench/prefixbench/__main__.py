@@ -1,3 +1,3 @@
-from prefixbench.cli import main
+from prefixbench.cli.main import main
 
 main()

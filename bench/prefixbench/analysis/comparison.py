@@ -9,7 +9,7 @@ import pandas as pd
 
 from prefixbench.analysis.stats import Interval, Ratio, joint_intervals, paired_ratio
 from prefixbench.analysis.verdict import BETTER, WORSE, Verdict
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.models import is_weightless
 
 if TYPE_CHECKING:

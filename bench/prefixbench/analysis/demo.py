@@ -12,8 +12,8 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationErro
 from prefixbench.analysis.numbers import percent
 from prefixbench.analysis.summary import token_fields
 from prefixbench.analysis.verdict import Verdict
-from prefixbench.chat import Json
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
 
 MAX_FILE_BYTES = 64 << 20
 

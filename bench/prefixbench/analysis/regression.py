@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from prefixbench.analysis.comparison import DRIFT_FACTOR, Side, compare
 from prefixbench.analysis.tables import Run
 from prefixbench.analysis.verdict import COMPARED, Verdict
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 
 @dataclass(frozen=True)

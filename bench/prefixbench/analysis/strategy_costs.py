@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from prefixbench.analysis.numbers import mean, percent, total
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 TURN = ["repeat", "conversation", "turn"]
 

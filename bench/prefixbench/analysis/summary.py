@@ -8,9 +8,9 @@ from prefixbench.analysis import strategy_costs
 from prefixbench.analysis.comparison import Side, baseline_of, compare
 from prefixbench.analysis.numbers import mean, number, percent, quantile, total
 from prefixbench.analysis.strategy_costs import Prices
-from prefixbench.chat import Json
-from prefixbench.ledger_lines import PARTS, Entry
+from prefixbench.core.messages import Json
 from prefixbench.misses.findings import counted, totals
+from prefixbench.results.ledger_lines import PARTS, Entry
 
 if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run

@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
-from prefixbench import integrity
 from prefixbench.analysis import summary
 from prefixbench.analysis.strategy_costs import Prices
-from prefixbench.chat import Json
-from prefixbench.ledger_lines import Entry, Excerpt
-from prefixbench.records import Event, FactScore, Line, Pass, Record, Scrape, TextScore
-from prefixbench.run_files import read_lines, read_meta
+from prefixbench.core.messages import Json
+from prefixbench.results import integrity
+from prefixbench.results.files import read_lines, read_meta
+from prefixbench.results.ledger_lines import Entry, Excerpt
+from prefixbench.results.lines import Event, FactScore, Line, PassResult, Record, Scrape, TextScore
 
 # Nullable types, so that an unknown count is never a zero.
 _DTYPES = {int: "Int64", float: "Float64", bool: "boolean"}
@@ -67,7 +67,7 @@ class Run:
     @cached_property
     def passes(self) -> pd.DataFrame:
         """A row for each cold-started repeat of an arm that came to an end."""
-        return _frame(self.folder, Pass)
+        return _frame(self.folder, PassResult)
 
     @cached_property
     def events(self) -> pd.DataFrame:

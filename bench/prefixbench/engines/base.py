@@ -8,18 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from prefixbench import hardware
-from prefixbench.chat import Json, Reply, Request
-from prefixbench.client import Client
-from prefixbench.config import ServerConfig
+from prefixbench.caches import CacheModel
+from prefixbench.config.server import ServerConfig
+from prefixbench.core import hardware
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
+from prefixbench.core.prefix import Tokens
+from prefixbench.core.requests import Reply, Request
+from prefixbench.engines.command import Command
 from prefixbench.engines.metrics import Sample, total
-from prefixbench.engines.process import Command
-from prefixbench.errors import UserError
 from prefixbench.models import Model, default_model, find_model, template_file
 from prefixbench.models.prompter import Dialect, Prompter
 from prefixbench.models.tokenizer import load_tokenizer
-from prefixbench.prefix import Tokens
-from prefixbench.simulator.caches import CacheModel
+from prefixbench.wire.client import Client
 from prefixbench.wire.usage import read_usage
 
 Reset = Literal["flush", "salt", "restart", "nonce"]

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from prefixbench.console import say
-from prefixbench.errors import RunError
-from prefixbench.files import cached_folder
-from prefixbench.guard import without_secrets
+from prefixbench.core.console import say
+from prefixbench.core.errors import RunError
+from prefixbench.core.files import cached_folder
+from prefixbench.core.scrubbing import without_secrets
 
 
 def _folder_name(name: str, *recipe: object) -> str:

@@ -8,16 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
-from prefixbench.chat import Json, Reply, Request, user
-from prefixbench.client import Client
-from prefixbench.config import ServerConfig
+from prefixbench.config.server import ServerConfig
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json, user
+from prefixbench.core.ports import LOOPBACK
+from prefixbench.core.prefix import Tokens
+from prefixbench.core.requests import Reply, Request
 from prefixbench.engines.base import Engine, Reset, Resolved
+from prefixbench.engines.command import Command
 from prefixbench.engines.install import installed_python, package_version, pins, python_env
 from prefixbench.engines.llamacpp import note_instruction_sets
-from prefixbench.engines.process import HOST, Command
-from prefixbench.errors import UserError
 from prefixbench.models.prompter import Dialect
-from prefixbench.prefix import Tokens
+from prefixbench.wire.client import Client
 
 _HIT = re.compile(r"(\d+) prefix-match hit, remaining (\d+) prompt tokens")
 _PREFILL = re.compile(r"prompt eval time = +([\d.]+) ms / +(\d+) tokens")
@@ -62,7 +64,7 @@ class LlamaCppPython(Engine):
         options = {
             "model": self.model.gguf(self.config.quantization, self.template_file),
             "model_alias": self.served_name,
-            "host": HOST,
+            "host": LOOPBACK,
             "port": port,
             "n_ctx": self.context,
             "n_gpu_layers": 0 if self.device == "cpu" else -1,

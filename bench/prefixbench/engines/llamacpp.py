@@ -8,18 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from prefixbench import hardware
-from prefixbench.chat import Json, Reply, Request, user
-from prefixbench.client import Client, count_from_timings
-from prefixbench.config import ServerConfig
+from prefixbench.caches import Slots
+from prefixbench.config.server import ServerConfig
+from prefixbench.core import hardware
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json, user
+from prefixbench.core.ports import LOOPBACK
+from prefixbench.core.prefix import Tokens
+from prefixbench.core.requests import Reply, Request
+from prefixbench.core.scrubbing import without_secrets
 from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, flags, seconds
+from prefixbench.engines.command import Command
 from prefixbench.engines.install import conda_prefix
-from prefixbench.engines.process import HOST, Command
-from prefixbench.errors import UserError
-from prefixbench.guard import without_secrets
 from prefixbench.models.prompter import Dialect
-from prefixbench.prefix import Tokens
-from prefixbench.simulator.caches import Slots
+from prefixbench.wire.client import Client, count_from_timings
 
 CONDA_BUILDS = {"cuda": "cuda*", "metal": "*", "cpu": "cpu*"}  # every Apple-silicon build has Metal
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512f": "AVX512"}  # the CPU's name → llama.cpp's
@@ -106,7 +108,7 @@ class LlamaCpp(Engine):
             model=self.model.gguf(self.config.quantization, self.template_file),
             alias=self.replica_name,
             threads=1 if self.model.is_weightless else self.cpu_threads,  # so little work is not worth sharing
-            host=HOST,
+            host=LOOPBACK,
             port=port,
             ctx_size=self.context * self.slots,
             parallel=self.slots,  # when given, each slot has a pool of its own

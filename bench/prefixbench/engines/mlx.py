@@ -4,16 +4,18 @@ import subprocess
 from functools import cached_property
 from pathlib import Path
 
-from prefixbench.chat import Json, Request, user
-from prefixbench.client import Client
-from prefixbench.config import ServerConfig
-from prefixbench.console import say
+from prefixbench.config.server import ServerConfig
+from prefixbench.core.console import say
+from prefixbench.core.errors import RunError
+from prefixbench.core.files import cached_folder
+from prefixbench.core.messages import Json, user
+from prefixbench.core.ports import LOOPBACK
+from prefixbench.core.requests import Request
 from prefixbench.engines.base import Engine, Resolved, flags
+from prefixbench.engines.command import Command
 from prefixbench.engines.install import conda_prefix, installed_python, package_version, pins, python_env
-from prefixbench.engines.process import HOST, Command
-from prefixbench.errors import RunError
-from prefixbench.files import cached_folder
 from prefixbench.models.prompter import Dialect
+from prefixbench.wire.client import Client
 
 DEFAULT_ENTRIES = 10
 UNLIMITED_ENTRIES = 100_000
@@ -65,7 +67,7 @@ class Mlx(Engine):
         capacity, value_bytes = self.config.cache_tokens, 4 if self._precision == "float32" else 2
         return flags(
             model=self._weights(),
-            host=HOST,
+            host=LOOPBACK,
             port=port,
             prompt_cache_size=self._entries,
             prompt_cache_bytes=capacity and capacity * self.model.kv_bytes_per_token(value_bytes),

@@ -5,17 +5,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from prefixbench.chat import Json, Request
-from prefixbench.client import Client
+from prefixbench.caches import Radix
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
+from prefixbench.core.ports import LOOPBACK
+from prefixbench.core.requests import Request
 from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, flags
+from prefixbench.engines.command import Command
 from prefixbench.engines.install import installed_python, pins, python_env
 from prefixbench.engines.metrics import Sample
-from prefixbench.engines.process import HOST, Command
 from prefixbench.engines.vllm import prompt_fields
-from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE
 from prefixbench.models.prompter import Dialect
-from prefixbench.simulator.caches import Radix
+from prefixbench.wire.client import Client
 
 UNUSED_ON_CPU = """cuda-python flash-attn-4 flashinfer-cubin flashinfer-python humming-kernels modelscope
 nvidia-cutlass-dsl nvidia-mathdx nvshmem4py-cu13 py-spy quack-kernels sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe
@@ -81,7 +83,7 @@ class Sglang(Engine):
         return flags(
             model_path=self.model.weights(),
             served_model_name=self.served_name,
-            host=HOST,
+            host=LOOPBACK,
             port=port,
             context_length=self.context,
             max_running_requests=config.slots,
@@ -106,7 +108,7 @@ class Sglang(Engine):
         requirements = [self.config.package] if self.config.package else pins("sglang")
         python = self.own_python or python_env("sglang", requirements, UNUSED_ON_CPU if on_cpu else ())
         env = {
-            "SGLANG_HOST_IP": HOST,
+            "SGLANG_HOST_IP": LOOPBACK,
             # Without a file, torch's rendezvous store listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store",
         }

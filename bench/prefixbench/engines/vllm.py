@@ -5,16 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from prefixbench.chat import Json, Reply, Request
-from prefixbench.client import Client
+from prefixbench.caches import Blocks
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
+from prefixbench.core.ports import LOOPBACK
+from prefixbench.core.requests import Reply, Request
 from prefixbench.engines import metrics
 from prefixbench.engines.base import UNLIMITED_TOKENS, Engine, Reset, Resolved, by_template, flags, seconds
+from prefixbench.engines.command import Command
 from prefixbench.engines.install import installed_python, pins, python_env
-from prefixbench.engines.process import HOST, Command
-from prefixbench.errors import UserError
 from prefixbench.models import OUR_TEMPLATE
 from prefixbench.models.prompter import Dialect
-from prefixbench.simulator.caches import Blocks
+from prefixbench.wire.client import Client
 
 # A third party's build, so it is installed only on request, and only as this one file (Linux x86-64).
 THIRD_PARTY_CPU_BUILD = (
@@ -85,7 +87,7 @@ class Vllm(Engine):
         return names + flags(
             model=self.model.weights(),
             gpu_memory_utilization=self.gpu_memory_share,
-            host=HOST,
+            host=LOOPBACK,
             port=port,
             max_model_len=self.context,
             max_num_seqs=config.slots,
@@ -126,8 +128,8 @@ class Vllm(Engine):
         env = {
             "VLLM_SERVER_DEV_MODE": "1",  # enables the flush route
             "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": HOST,
-            "VLLM_LOOPBACK_IP": HOST,
+            "VLLM_HOST_IP": LOOPBACK,
+            "VLLM_LOOPBACK_IP": LOOPBACK,
         }
         if self.device != "cuda":
             env["VLLM_CPU_KVCACHE_SPACE"] = str(self._cpu_cache_gib)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefixbench.chat import Json, Message, split_system, tool_result
+from prefixbench.core.messages import Json, Message, split_system, tool_result
 from prefixbench.logs.base import Format, clean_tools
 from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import as_text, content_of, function_call, image_part, parts_of, text_part
@@ -34,10 +34,11 @@ class Atif(Format):
         ]
         system, history = split_system(transcript.history)
         if source == "agent":
-            message: Message = {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
-            message |= (
-                {"reasoning_content": as_text(step["reasoning_content"])} if step.get("reasoning_content") else {}
-            )
+            message: Message = {"role": "assistant", "content": text}
+            if calls:
+                message["tool_calls"] = calls
+            if step.get("reasoning_content"):
+                message["reasoning_content"] = as_text(step["reasoning_content"])
             if step.get("is_copied_context") or step.get("llm_call_count") == 0:
                 transcript.add(message, time)
             else:
@@ -46,7 +47,8 @@ class Atif(Format):
             transcript.history = system
         else:  # many templates refuse a late system message
             transcript.add({"role": "system" if source == "system" and not history else "user", "content": text}, time)
-        unanswered, loose = [call["id"] for call in calls], []
+        unanswered = [call["id"] for call in calls]
+        loose: list[Message] = []
         for result in results:
             call_id = result.get("source_call_id") or next(iter(unanswered), "")
             if call_id in unanswered:

@@ -10,13 +10,9 @@ from typing import Any
 
 import msgspec
 
-from prefixbench.chat import (
-    Call,
-    Json,
-    Message,
-    Reply,
-)
-from prefixbench.errors import several
+from prefixbench.core.errors import several
+from prefixbench.core.messages import Json, Message, as_message
+from prefixbench.core.requests import Call, Reply
 from prefixbench.logs.look_alikes import USE_RECORD
 from prefixbench.wire.requests.parts import as_text, function_call, parts_of
 from prefixbench.wire.usage import read_messages_usage, read_responses_usage, read_usage
@@ -60,7 +56,7 @@ def clean_message(raw: Any) -> Message:
             raise ValueError("a content part's text is not a string")
     elif content is not None:
         content = as_text(content)
-    message: Message = {"role": raw["role"].lower(), "content": content}
+    message: Json = {"role": raw["role"].lower(), "content": content}
     if call_ids := raw.get("tool_call_ids"):  # SWE-agent
         message["tool_call_id"] = str(call_ids[0])
     message |= {
@@ -78,7 +74,7 @@ def clean_message(raw: Any) -> Message:
         message |= {"role": "tool", "tool_call_id": "call00000"}
     if content is None and not calls:
         message["content"] = ""
-    return message
+    return as_message(message)
 
 
 def clean_tools(raw: Any) -> tuple[Json, ...]:

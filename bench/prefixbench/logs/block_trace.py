@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
 from prefixbench.logs.reading import BadLines, values
 
 BLOCK_SIZES_TOKENS = (512, 16, 32, 64, 128, 256, 1024, 2048)  # Mooncake's own comes first

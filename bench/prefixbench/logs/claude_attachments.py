@@ -6,7 +6,7 @@ A session holds their data but not the sentences around it, so the text here is 
 from collections.abc import Iterator
 from typing import Any
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.wire.requests.parts import parts_of, text_part
 
 ONLY_FOR_THE_USER = {

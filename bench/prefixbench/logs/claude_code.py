@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from prefixbench.chat import Call, Json, Message
+from prefixbench.core.messages import Json, Message
+from prefixbench.core.requests import Call
 from prefixbench.logs.base import Format, Log, digest
 from prefixbench.logs.claude_attachments import attachment_blocks
 from prefixbench.logs.transcript import Transcript

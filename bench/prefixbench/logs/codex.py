@@ -1,6 +1,6 @@
 """Codex's rollout files."""
 
-from prefixbench.chat import Json, Message, split_system, text_of, user
+from prefixbench.core.messages import Json, Message, split_system, text_of, user
 from prefixbench.logs.base import Format, Log, digest, with_usage
 from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import as_text, content_of, parts_of

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from prefixbench.chat import Json
-from prefixbench.errors import UserError, several, unknown
+from prefixbench.core.errors import UserError, several, unknown
+from prefixbench.core.messages import Json
 from prefixbench.logs.atif import Atif
 from prefixbench.logs.base import FAILED, Format, Log
 from prefixbench.logs.claude_code import ClaudeCode

@@ -1,6 +1,6 @@
 """Files that resemble a log, but do not hold what the model was sent."""
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 USE_RECORD = "log the agent's requests with `prefixbench record`"
 LOOK_ALIKES = (

@@ -1,6 +1,6 @@
 """One message on each line: MLPerf's agentic data set, or a plain saved chat."""
 
-from prefixbench.chat import Json, Message
+from prefixbench.core.messages import Json, Message
 from prefixbench.logs.base import Format, Log, clean_message, clean_tools
 from prefixbench.logs.transcript import Transcript
 

@@ -2,7 +2,8 @@
 
 from typing import Any, cast, get_args
 
-from prefixbench.chat import Api, Call, Json, Reply, Request
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Api, Call, Reply, Request
 from prefixbench.logs.base import FAILED, Format, clean_message, clean_tools, digest, seconds_of, with_usage
 from prefixbench.logs.other_apis import chat_choice, chat_request, kept_body, store_response
 from prefixbench.logs.transcript import Transcript

@@ -1,6 +1,7 @@
 """Logged calls in the Responses and Messages APIs."""
 
-from prefixbench.chat import Api, Json, Message, Request, text_of
+from prefixbench.core.messages import Json, Message, assistant, text_of
+from prefixbench.core.requests import Api, Request
 from prefixbench.logs.base import Log, checked_depth, clean_tools
 from prefixbench.wire.requests.convert import to_chat
 from prefixbench.wire.requests.messages import MessagesConverter
@@ -70,7 +71,7 @@ def chat_choice(response: Json) -> Json:
     """Gives the message and the finish reason of a response in any of the three APIs."""
     if isinstance(response.get("output"), list):
         written = ResponsesConverter().messages(response["output"])
-        message = written[0] if written else {}
+        message = written[0] if written else assistant()
         if response.get("status") == "incomplete":
             return {"message": message, "finish_reason": "length"}
         return {"message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefixbench.chat import Json, Message, text_of, user
+from prefixbench.core.messages import Json, Message, as_message, text_of, user
 from prefixbench.logs.base import FAILED, Format, Log, checked_depth, digest, seconds_of
 from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import chat_tool, content_of, function_call, inline_image_part, parts_of
@@ -54,7 +54,7 @@ class _Context:
         self.entries.append((entry.id, entry.message))
 
     def _patch_system(self, patch: Json) -> None:
-        self.texts.append(text_of(patch))
+        self.texts.append(text_of(as_message(patch)))
         self.sections |= patch.get("sections") or {}
         for tool in patch.get("toolsRemoved") or ():
             self.tools.pop(tool["name"], None)
@@ -66,7 +66,9 @@ class _Context:
 
 def _edited(message: Message, edit: Message | None) -> Message | None:
     """Replaces all that a message says, or removes it."""
-    return edit and edit | {key: message[key] for key in ("role", "tool_call_id") if key in message}
+    if not edit:
+        return None
+    return as_message({**edit, **{key: value for key, value in message.items() if key in ("role", "tool_call_id")}})
 
 
 class Pi(Format):

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
 from prefixbench.logs.compression import DAMAGE, opened
 from prefixbench.logs.look_alikes import USE_RECORD
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from prefixbench.chat import Call, Message
+from prefixbench.core.messages import Message
+from prefixbench.core.requests import Call
 from prefixbench.logs.base import Log
 from prefixbench.logs.compression import DAMAGE, opened
 

@@ -2,7 +2,7 @@
 
 import json
 
-from prefixbench.chat import Json, Message, tool_result
+from prefixbench.core.messages import Json, Message, tool_result
 from prefixbench.logs.base import Format, clean_tools
 from prefixbench.logs.transcript import Transcript
 from prefixbench.wire.requests.parts import as_text, function_call

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from prefixbench.chat import Call, Message, request_tokens, split_system, text_of
-from prefixbench.similarity import same_role
+from prefixbench.core.estimate import request_tokens
+from prefixbench.core.messages import Message, split_system, text_of
+from prefixbench.core.requests import Call
+from prefixbench.core.similarity import same_role
 
 # With the agent's own prompt and tools, only the instruction tells an errand from a user who rewrote a question.
 _ERRAND = re.compile(r"\b(title|tags|suggest\w*|follow-ups?|memory|memories)\b", re.IGNORECASE)

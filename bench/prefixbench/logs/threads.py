@@ -4,11 +4,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from itertools import pairwise
 
-from prefixbench.chat import Call, Message, functions_of, split_system, text_of
+from prefixbench.core.messages import Message, functions_of, split_system, text_of
+from prefixbench.core.prefix import common_prefix
+from prefixbench.core.requests import Call
+from prefixbench.core.similarity import only_values_differ, same_role
 from prefixbench.logs.base import Log
 from prefixbench.logs.side_requests import Thread, is_errand, mark_sides_of_log, mark_sides_of_session
-from prefixbench.prefix import common_prefix
-from prefixbench.similarity import only_values_differ, same_role
 
 MOST_CANDIDATES = 64  # conversations remembered for each message, so that "continue" costs no more than others
 MOST_COMPARED = 8  # conversations whose text is compared with a request's

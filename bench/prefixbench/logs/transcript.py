@@ -5,19 +5,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from prefixbench.chat import (
-    Call,
-    Json,
-    Message,
-    Reply,
-    Request,
-    estimate_tokens,
-    request_tokens,
-    text_of,
-    with_text,
-)
+from prefixbench.core.estimate import estimate_tokens, request_tokens
+from prefixbench.core.messages import Json, Message, reasoning_of, text_of, with_text
+from prefixbench.core.requests import Call, Reply, Request
+from prefixbench.core.writer import Writer
 from prefixbench.logs.base import Log, seconds_of, with_usage
-from prefixbench.text import Writer
 
 LEAST_STAND_IN_TOKENS = 300
 MOST_STAND_IN_TOKENS = 100_000
@@ -72,14 +64,14 @@ class Transcript:
         if usage:
             with_usage(call.reply, usage)
         message = call.reply.message
-        for key, value in more.items():
-            if key == "tool_calls":
-                message[key] = [*message.get(key, ()), *value]
-            elif key in ("content", "reasoning_content") and message.get(key):
-                texts = (text_of({"content": each}) for each in (message[key], value))
-                message[key] = "\n".join(filter(None, texts))
-            else:
-                message[key] = value
+        joined = more.copy()
+        if "tool_calls" in more:
+            joined["tool_calls"] = [*message.get("tool_calls", ()), *more["tool_calls"]]
+        if "content" in more and message.get("content"):
+            joined["content"] = "\n".join(filter(None, [text_of(message), text_of(more)]))
+        if "reasoning_content" in more and message.get("reasoning_content"):
+            joined["reasoning_content"] = "\n".join(filter(None, [reasoning_of(message), more["reasoning_content"]]))
+        message |= joined
         self.advance(time)
         if self._time_s is not None and call.sent_s is not None:
             call.reply.total_s = self._time_s - call.sent_s

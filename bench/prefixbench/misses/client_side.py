@@ -4,10 +4,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from prefixbench.alignment import Edit, fingerprint
-from prefixbench.causes import Cause, Detail
-from prefixbench.chat import Call, Message, functions_of, map_text, message_tokens, reasoning_of, text_of, user
-from prefixbench.differences import (
+from prefixbench.core.alignment import Edit, fingerprint
+from prefixbench.core.causes import Cause, Detail
+from prefixbench.core.differences import (
     LEAST_MOVED_CHARS,
     Difference,
     Part,
@@ -16,10 +15,13 @@ from prefixbench.differences import (
     message_difference,
     slight_cause,
 )
-from prefixbench.ledger_lines import Entry
+from prefixbench.core.estimate import message_tokens
+from prefixbench.core.messages import Message, functions_of, map_text, reasoning_of, text_of, user, without_fields
+from prefixbench.core.prefix import Tokens, common_prefix
+from prefixbench.core.requests import Call
+from prefixbench.core.similarity import differing_middles
 from prefixbench.misses.rendering import Renderer, by_template, local_time
-from prefixbench.prefix import Tokens, common_prefix
-from prefixbench.similarity import differing_middles
+from prefixbench.results.ledger_lines import Entry
 
 MERGED_TOKENS = 1  # a prompt's last token may merge with the text that follows it
 MOST_HIDDEN_EDITS = 16  # tried one by one for whether the template renders them
@@ -125,7 +127,7 @@ class Step:
         if held is None or held == self.tokens:
             return None, 0
         if same:  # the reasoning came back under a key that this server does not read
-            returned = {key: value for key, value in returned.items() if key != "reasoning"}
+            returned = without_fields(returned, "reasoning")
         found = message_difference(written, returned, index)
         detail = None if found.cause is Cause.REASONING_DROPPED else Detail.REPLY_ALTERED
         found = replace(found, where=f"{found.where} is not as the model wrote it", detail=detail)

@@ -8,12 +8,13 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from prefixbench.causes import Cause
-from prefixbench.chat import Call, Json, Reply
-from prefixbench.errors import UserError, several, unknown
-from prefixbench.ledger_lines import Entry, Excerpt
+from prefixbench.core.causes import Cause
+from prefixbench.core.errors import UserError, several, unknown
+from prefixbench.core.event_loop import run_loop
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Call, Reply
+from prefixbench.core.truncation import cut_calls
 from prefixbench.logs.log import read_log
-from prefixbench.loop import run_loop
 from prefixbench.misses.ledger import Ledger, OnRefusal
 from prefixbench.misses.rendering import local_time
 from prefixbench.misses.result import Explanation
@@ -21,11 +22,11 @@ from prefixbench.misses.server_side import CacheFacts, cache_facts, inferred_blo
 from prefixbench.models import Model, find_model, template_file
 from prefixbench.models.dialects import DIALECTS, Dialect
 from prefixbench.models.prompter import Prompter
-from prefixbench.prompts import calls_of
-from prefixbench.records import Pass, Prompt, Record
-from prefixbench.rounds import resent_openings
-from prefixbench.run_files import read_lines, read_meta
-from prefixbench.truncation import cut_calls
+from prefixbench.results.files import read_lines, read_meta
+from prefixbench.results.ledger_lines import Entry, Excerpt
+from prefixbench.results.lines import PassResult, Prompt, Record
+from prefixbench.results.prompts import calls_of
+from prefixbench.results.rounds import resent_openings
 
 __all__ = ["Explanation", "arm_ledger", "cache_facts", "explain"]
 
@@ -152,12 +153,12 @@ def _of_run(folder: Path, choice: _Choice) -> Explanation:
     refusals.report(explanation)
     if not explanation.entries:
         raise UserError(f"{folder} holds no request that succeeded.")
-    for gap in _gaps_of_run(meta, read_lines(folder, Pass), records):
+    for gap in _gaps_of_run(meta, read_lines(folder, PassResult), records):
         explanation.add_gap(gap)
     return explanation
 
 
-def _gaps_of_run(meta: Json, passes: Sequence[Pass], records: Sequence[Record]) -> list[str]:
+def _gaps_of_run(meta: Json, passes: Sequence[PassResult], records: Sequence[Record]) -> list[str]:
     gaps = []
     for each in passes:
         if each.status != "ok" or each.error:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from prefixbench.causes import Cause, ServerCause
-from prefixbench.chat import Json
-from prefixbench.ledger_lines import FEW_TOKENS, PARTS, Entry, Excerpt
+from prefixbench.core.causes import Cause, ServerCause
+from prefixbench.core.messages import Json
 from prefixbench.misses.fixes import client_fix, server_fix
+from prefixbench.results.ledger_lines import FEW_TOKENS, PARTS, Entry, Excerpt
 
 Excerpts = Mapping[tuple[str, int, int], Excerpt]
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from prefixbench.causes import Agent, Cause, Detail, ServerCause
-from prefixbench.chat import Request
-from prefixbench.ledger_lines import Entry
-from prefixbench.similarity import system_text
+from prefixbench.core.causes import Agent, Cause, Detail, ServerCause
+from prefixbench.core.requests import Request
+from prefixbench.core.similarity import system_text
+from prefixbench.results.ledger_lines import Entry
 
 
 @dataclass(frozen=True)

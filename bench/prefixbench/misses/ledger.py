@@ -4,19 +4,20 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from itertools import islice
 
-from prefixbench.alignment import align, fingerprint
-from prefixbench.causes import Cause, ServerCause
-from prefixbench.chat import Call, Json, Reply
-from prefixbench.differences import Difference
-from prefixbench.errors import UserError
-from prefixbench.ledger_lines import FEW_TOKENS, Entry, Excerpt
+from prefixbench.core.alignment import align, fingerprint
+from prefixbench.core.causes import Cause, ServerCause
+from prefixbench.core.differences import Difference
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
+from prefixbench.core.prefix import PrefixTree, Tokens
+from prefixbench.core.requests import Call, Reply
 from prefixbench.misses.client_side import Latest, Step
 from prefixbench.misses.fixes import agent_of, habits_of
 from prefixbench.misses.openings import Openings
 from prefixbench.misses.rendering import Renderer, Tokenise, local_time
 from prefixbench.misses.server_side import CacheFacts, ServerSide
 from prefixbench.models.prompter import Prompter
-from prefixbench.prefix import PrefixTree, Tokens
+from prefixbench.results.ledger_lines import FEW_TOKENS, Entry, Excerpt
 
 OnRefusal = Callable[[Json, Call, UserError], None]
 BATCH_REQUESTS = 16

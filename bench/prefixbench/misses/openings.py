@@ -3,13 +3,15 @@
 from dataclasses import replace
 from itertools import islice
 
-from prefixbench.alignment import align
-from prefixbench.causes import Cause, Detail
-from prefixbench.chat import Call, Message, Request, estimate_tokens, split_system, text_of, tools_tokens
-from prefixbench.differences import Difference, differences, slight_cause
+from prefixbench.core.alignment import align
+from prefixbench.core.causes import Cause, Detail
+from prefixbench.core.differences import Difference, differences, slight_cause
+from prefixbench.core.estimate import estimate_tokens, tools_tokens
+from prefixbench.core.messages import Message, split_system, text_of
+from prefixbench.core.prefix import Tokens, common_prefix
+from prefixbench.core.requests import Call, Request
+from prefixbench.core.similarity import differing_middles, mostly_alike, only_values_differ, system_text
 from prefixbench.misses.rendering import Renderer, local_time
-from prefixbench.prefix import Tokens, common_prefix
-from prefixbench.similarity import differing_middles, mostly_alike, only_values_differ, system_text
 
 LEAST_GAIN_TOKENS = 64
 MOST_COMPARED = 16

@@ -5,13 +5,15 @@ import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
-from prefixbench.causes import Cause, Detail
-from prefixbench.chat import Call, Message, Request, message_tokens, request_tokens, user
-from prefixbench.differences import NAMESPACE_OPTIONS, Difference, Part
-from prefixbench.errors import UserError
+from prefixbench.core.causes import Cause, Detail
+from prefixbench.core.differences import NAMESPACE_OPTIONS, Difference, Part
+from prefixbench.core.errors import UserError
+from prefixbench.core.estimate import message_tokens, request_tokens
+from prefixbench.core.messages import Message, user
+from prefixbench.core.prefix import Tokens, common_prefix
+from prefixbench.core.requests import Call, Request
+from prefixbench.core.similarity import excerpts
 from prefixbench.models.prompter import Prompter
-from prefixbench.prefix import Tokens, common_prefix
-from prefixbench.similarity import excerpts
 
 Tokenise = Callable[[Sequence[Request]], Awaitable[list[Tokens]]]
 UNIX_TIMES_S = (1e8, 1e11)  # smaller times count from the start of a run
@@ -70,7 +72,7 @@ class Renderer:
         """Counts the tokens that these messages add to the request's prompt."""
         if not messages:
             return 0
-        late = [{**m, "role": "user"} if m["role"] in ("system", "developer") else m for m in messages]
+        late: list[Message] = [{**m, "role": "user"} if m["role"] in ("system", "developer") else m for m in messages]
         if alone := await self.tokens_if_accepted(Request([_STUB, *late], options=request.options), None):
             return len(alone) - self.stub_tokens
         return prompt_tokens * sum(map(message_tokens, messages)) / request_tokens(request)

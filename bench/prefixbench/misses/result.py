@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from prefixbench.chat import Json
-from prefixbench.ledger_lines import Entry, Excerpt
+from prefixbench.core.messages import Json
 from prefixbench.misses.findings import Finding, counted, findings, totals
+from prefixbench.results.ledger_lines import Entry, Excerpt
 
 if TYPE_CHECKING:
     import pandas as pd

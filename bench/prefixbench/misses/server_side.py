@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from prefixbench.causes import Detail, ServerCause
-from prefixbench.chat import Call, Json
-from prefixbench.ledger_lines import FEW_TOKENS, Entry
+from prefixbench.core.causes import Detail, ServerCause
+from prefixbench.core.messages import Json
+from prefixbench.core.prefix import PrefixTree, Tokens, common_prefix, hit_tokens
+from prefixbench.core.requests import Call
 from prefixbench.misses.fixes import habits_of
-from prefixbench.prefix import PrefixTree, Tokens, common_prefix, hit_tokens
+from prefixbench.results.ledger_lines import FEW_TOKENS, Entry
 
 LEAST_BLOCK_TOKENS = 8
 MOST_DISPLACING_CONVERSATIONS = 3  # with more in between, a full cache explains a miss as well as a single slot

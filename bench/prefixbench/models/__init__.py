@@ -7,11 +7,11 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal
 
-from prefixbench import hardware
-from prefixbench.chat import Json
-from prefixbench.console import say
-from prefixbench.errors import UserError
-from prefixbench.files import cached_folder
+from prefixbench.core import hardware
+from prefixbench.core.console import say
+from prefixbench.core.errors import UserError
+from prefixbench.core.files import cached_folder
+from prefixbench.core.messages import Json
 from prefixbench.models import gguf_tokenizer, hub
 from prefixbench.models.gguf_file import GgufFile, read_gguf
 from prefixbench.models.shape import SHAPE_ERRORS, Kind, ModelShape

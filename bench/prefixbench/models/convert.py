@@ -10,8 +10,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from prefixbench.chat import Json
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
 from prefixbench.models import Model, Quantization, weightless_gguf
 
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0", "q4_0": "MOSTLY_Q4_0"}

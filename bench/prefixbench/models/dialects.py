@@ -6,7 +6,8 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prefixbench.chat import Json, Message, Request
+from prefixbench.core.messages import Json, Message
+from prefixbench.core.requests import Request
 
 # An image, or another part that is not text, is rendered as this mark with a checksum of the part.
 ATTACHMENT_MARK = re.compile(r"<\|attachment_[0-9a-f]{8}\|>")
@@ -24,11 +25,12 @@ class Dialect:
     obeys_tool_choice: bool = False  # "none" takes the tools out of the prompt, and a name keeps only that one
     uses_transformers: bool = False  # which may build another tokenizer than tokenizer.json describes
 
-    def message(self, message: Message) -> Message:
-        content = message.get("content") or ""
+    def message(self, given: Message) -> Json:
+        """Gives the message as the template sees it."""
+        content = given.get("content") or ""
         if not isinstance(content, str):
             content = self.part_separator.join(map(_part_text, content))
-        message = {**message, "content": content}
+        message: Json = {**given, "content": content}
         if (reasoning := message.pop("reasoning", None)) and self.reads_reasoning_key:
             message["reasoning_content"] = reasoning
         if self.parses_arguments and message.get("tool_calls"):

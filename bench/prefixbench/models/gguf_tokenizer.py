@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4  # types of token
 _ENDINGS = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from prefixbench.console import say
-from prefixbench.errors import RunError, UserError
-from prefixbench.files import cache_dir, replace_file
+from prefixbench.core.console import say
+from prefixbench.core.errors import RunError, UserError
+from prefixbench.core.files import cache_dir, replace_file
 
 PREFERRED_QUANTS = ("q4_k_m", "q8_0")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")

@@ -13,12 +13,14 @@ from typing import Any, NoReturn, Self
 from jinja2 import TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
-from prefixbench.chat import PIECE, Json, Message, Request
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
+from prefixbench.core.estimate import PIECE
+from prefixbench.core.messages import Json
+from prefixbench.core.prefix import Tokens, as_tokens
+from prefixbench.core.requests import Request
 from prefixbench.models import OUR_TEMPLATE, Model
 from prefixbench.models.dialects import ATTACHMENT_MARK, Dialect
 from prefixbench.models.tokenizer import load_tokenizer, special_token_names
-from prefixbench.prefix import Tokens, as_tokens
 
 __all__ = ["Dialect", "Prompter"]
 
@@ -128,7 +130,7 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _with_thinking(message: Message) -> Message:
+def _with_thinking(message: Json) -> Json:
     """gpt-oss reads reasoning as `thinking`, and takes either that or text beside a tool call."""
     if not message.get("reasoning_content"):
         return message

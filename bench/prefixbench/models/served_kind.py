@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.models.shape import SHAPE_ERRORS, Kind
 from prefixbench.models.shape_gguf import shape_of_gguf
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from enum import Enum, auto
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.models.shape import ModelShape, recurrent_state_bytes
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.models.shape import ModelShape
 
 # llama.cpp knows these patterns by the architecture's name. It ignores the window of a model that has no pattern.

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
 from prefixbench.models import Model, gguf_tokenizer
 from prefixbench.models.shape import SHAPE_ERRORS
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixbench.chat import Json
-from prefixbench.files import cached_folder
+from prefixbench.core.files import cached_folder
+from prefixbench.core.messages import Json
 
 Tensors = dict[str, NDArray[np.float64]]
 VOCABULARY = 49_152

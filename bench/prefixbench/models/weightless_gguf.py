@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.models import Model
 from prefixbench.models.weightless import Maker, Tensors, delta_net_widths
 

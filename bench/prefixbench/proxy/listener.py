@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from prefixbench.console import say
-from prefixbench.engines.process import HOST
+from prefixbench.core.console import say
+from prefixbench.core.ports import LOOPBACK
 
 MAX_BODY_BYTES = 512 << 20
 # The last is how a container of Docker Desktop reaches this machine's loopback. No web site can own that name.
-LOCAL_NAMES = (HOST, "localhost", "[::1]", "host.docker.internal")
+LOCAL_NAMES = (LOOPBACK, "localhost", "[::1]", "host.docker.internal")
 
 
 def error_response(status: int, message: str) -> web.Response:
@@ -21,7 +21,7 @@ def error_response(status: int, message: str) -> web.Response:
 
 def _foreign_header(request: web.Request) -> str | None:
     """Names the header that shows a request to come from a web page, which any site can make a browser send."""
-    host = request.headers.get("Host", HOST).lower()
+    host = request.headers.get("Host", LOOPBACK).lower()
     name, _, port = host.rpartition(":")
     if (name if port.isdigit() else host) not in LOCAL_NAMES:
         return "Host"
@@ -49,8 +49,8 @@ async def listening(handler: Handler, port: int) -> AsyncIterator[None]:
     runner = web.AppRunner(app, handler_cancellation=True, auto_decompress=False, access_log=None, shutdown_timeout=1)
     try:
         await runner.setup()
-        await web.TCPSite(runner, HOST, port).start()
-        root = f"http://{HOST}:{port}"
+        await web.TCPSite(runner, LOOPBACK, port).start()
+        root = f"http://{LOOPBACK}:{port}"
         say(f"Base URL for OpenAI clients (Chat Completions, Responses): {root}/v1")
         say(f"Base URL for Anthropic clients (Messages):                 {root}")
         print(f"{root}/v1", flush=True)

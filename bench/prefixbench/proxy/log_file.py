@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from prefixbench.chat import Json
-from prefixbench.errors import RunError, UserError, several
+from prefixbench.core.errors import RunError, UserError, several
+from prefixbench.core.messages import Json
 
 
 class LogFile:

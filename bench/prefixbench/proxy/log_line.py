@@ -7,10 +7,11 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from prefixbench.chat import Api, Json, Reply
-from prefixbench.client import count_from_timings
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Api, Reply
 from prefixbench.proxy.listener import MAX_BODY_BYTES
-from prefixbench.redaction import without_keys
+from prefixbench.results.redaction import without_keys
+from prefixbench.wire.client import count_from_timings
 from prefixbench.wire.stream import Stream
 
 # Only known fields are kept: the rest of a body may hold credentials, such as LiteLLM's api_key or extra_headers.

@@ -7,10 +7,10 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from prefixbench.chat import Reply
-from prefixbench.console import say
-from prefixbench.engines.process import free_port
-from prefixbench.errors import RunError
+from prefixbench.core.console import say
+from prefixbench.core.errors import RunError
+from prefixbench.core.ports import free_port
+from prefixbench.core.requests import Reply
 from prefixbench.proxy.listener import error_response, listening
 from prefixbench.proxy.log_file import LogFile
 from prefixbench.proxy.log_line import Exchange, log_line

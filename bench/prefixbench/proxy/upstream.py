@@ -7,7 +7,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from prefixbench.client import KEEPALIVE_S
+from prefixbench.wire.client import KEEPALIVE_S
 from prefixbench.wire.reader import MISSHAPEN
 
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from prefixbench.analysis.verdict import BETTER, COMPARED, WORSE, Verdict
-from prefixbench.chat import Json
-from prefixbench.errors import several
+from prefixbench.core.errors import several
+from prefixbench.core.messages import Json
 from prefixbench.models import is_weightless
 
 CLOSE_RATIO = 1.1  # of arms this near the fastest, the one that keeps most facts is recommended

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from prefixbench.chat import Json
-from prefixbench.ledger_lines import PARTS
+from prefixbench.core.messages import Json
 from prefixbench.report.content import Report
 from prefixbench.report.style import PART_COLOURS, first_of, legend, looks, panels, short
+from prefixbench.results.ledger_lines import PARTS
 
 MEASURES = (
     ("wait_s", "wait_s", "Wait per conversation (s)"),

@@ -4,7 +4,7 @@ import math
 
 from prefixbench.analysis.regression import Comparison
 from prefixbench.analysis.verdict import Verdict
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.report.table import Table, arm_table, cell
 
 Columns = dict[str, tuple[str, str]]  # heading → field and format

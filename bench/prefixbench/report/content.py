@@ -9,8 +9,8 @@ from prefixbench.analysis.demo import demo_rows
 from prefixbench.analysis.regression import Comparison
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.analysis.tables import Run, load
-from prefixbench.chat import Json
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json
 from prefixbench.misses.findings import Finding, counted, findings
 from prefixbench.report import arm_tables
 from prefixbench.report.advice import advice

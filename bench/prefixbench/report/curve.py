@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from prefixbench.errors import UserError
+from prefixbench.core.errors import UserError
 
 
 def print_curve(rows: list[dict[str, Any]], form: str) -> None:

@@ -4,10 +4,9 @@ import csv
 import json
 import sys
 
-from prefixbench.chat import Json
-from prefixbench.errors import printable
+from prefixbench.core.messages import Json
 from prefixbench.report.content import Report
-from prefixbench.report.table import markdown_table, markdown_text, plain, print_table, terminal
+from prefixbench.report.table import inert, markdown_table, markdown_text, plain, print_table, terminal
 
 COMPARED_FIELDS = ("_change", "_ratio", "_low", "_high", "verdict")  # by the ending of their names
 
@@ -40,13 +39,6 @@ def _rows(report: Report) -> list[Json]:
         compared = later.get(row["arm"], {})
         row |= {f"earlier_{key}": value for key, value in compared.items() if key.endswith(COMPARED_FIELDS)}
     return rows
-
-
-def inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
 
 
 def _markdown(report: Report) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from prefixbench.analysis.tables import load
-from prefixbench.errors import printable
-from prefixbench.files import replace_file
+from prefixbench.core.errors import printable
+from prefixbench.core.files import replace_file
 from prefixbench.report.content import Report, run_report
 from prefixbench.report.figures import draw, png
 from prefixbench.report.ledger_tables import MOST_FINDINGS, finding_place, finding_title

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from prefixbench.chat import Json
-from prefixbench.errors import printable, several
-from prefixbench.ledger_lines import PARTS
+from prefixbench.core.errors import printable, several
+from prefixbench.core.messages import Json
 from prefixbench.misses.findings import Finding
-from prefixbench.report.table import Table, arm_table, plain, print_table, terminal
+from prefixbench.report.table import Table, arm_table, inert, plain, print_table, terminal
+from prefixbench.results.ledger_lines import PARTS
 
 if TYPE_CHECKING:
     from prefixbench.misses.explanation import Explanation
@@ -66,7 +66,6 @@ def print_explanation(explanation: "Explanation", form: str) -> None:
 
 def _print_csv(explanation: "Explanation") -> None:
     """Prints a row for each request. The notes go to stderr."""
-    from prefixbench.report.formats import inert
 
     rows = explanation.requests
     writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")

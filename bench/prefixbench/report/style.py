@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 # Paul Tol's muted scheme, which colour-blind readers can tell apart. Past it, the marker differs too.
 PALETTE = ("#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77", "#AA4499", "#44AA99", "#882255", "#999933")

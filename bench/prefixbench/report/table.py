@@ -8,8 +8,8 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
-from prefixbench.chat import Json
-from prefixbench.errors import printable
+from prefixbench.core.errors import printable
+from prefixbench.core.messages import Json
 
 WIDTH = 100
 
@@ -106,3 +106,10 @@ def markdown_table(table: Table) -> str:
     return "\n\n".join(
         filter(None, [f"**{markdown_text(table.title)}**", "\n".join(lines), markdown_text(table.caption)])
     )
+
+
+def inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 
 from prefixbench.analysis.stats import LEAST_UNITS, t_quantile
 from prefixbench.analysis.summary import timed
-from prefixbench.chat import Json
-from prefixbench.ledger_lines import PARTS
+from prefixbench.core.messages import Json
 from prefixbench.report.content import Report
 from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, first_of, legend, looks, panels, short
+from prefixbench.results.ledger_lines import PARTS
 
 MOST_PANELS = 12
 MOST_GROUPS = 4

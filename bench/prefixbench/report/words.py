@@ -2,7 +2,7 @@
 
 from prefixbench.analysis.comparison import DRIFT_FACTOR
 from prefixbench.analysis.tables import Run
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.models import is_weightless
 
 DEMO_NOTES = [

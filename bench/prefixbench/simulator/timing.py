@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from prefixbench.errors import UserError
-from prefixbench.records import Record
-from prefixbench.run_files import read_lines, read_meta
+from prefixbench.core.errors import UserError
+from prefixbench.results.files import read_lines, read_meta
+from prefixbench.results.lines import Record
 
 LEAST_REQUESTS = 12
 FOLDS = 4

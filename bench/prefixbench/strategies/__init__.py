@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from prefixbench.chat import Json
-from prefixbench.errors import UserError, unknown
+from prefixbench.core.errors import UserError, unknown
+from prefixbench.core.messages import Json
 from prefixbench.strategies import six_modes
 from prefixbench.strategies.base import AsRecorded, Host, Pipeline, Strategy
 from prefixbench.strategies.baselines import KeepLastN, Summary

@@ -8,8 +8,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from prefixbench.chat import Kind, Message, Reply, Request, message_tokens
-from prefixbench.strategies.archive import Archive
+from prefixbench.core.archive import Archive
+from prefixbench.core.estimate import message_tokens
+from prefixbench.core.messages import Message
+from prefixbench.core.requests import Kind, Reply, Request
 
 Share = Annotated[float, Field(gt=0, le=1)]
 

@@ -4,7 +4,16 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import PositiveInt
 
-from prefixbench.chat import Message, Request, split_system, text_of, transcript, user, with_text
+from prefixbench.core.messages import (
+    Message,
+    split_system,
+    system_message,
+    text_of,
+    transcript,
+    user,
+    with_text,
+)
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Share, Strategy
 from prefixbench.strategies.reducers import head_and_tail
 from prefixbench.strategies.six_modes import window
@@ -52,7 +61,7 @@ class Summary(KeepLastN):
     async def summary(self, older: list[Message], fullness: float, host: Host) -> list[Message]:
         if self._summary is None and fullness > SUMMARY_AT:
             text = head_and_tail("\n".join(map(transcript, older)), host.context_tokens // 2, host.context_tokens)
-            messages = [{"role": "system", "content": SUMMARY_INSTRUCTION}, user(text)]
+            messages = [system_message(SUMMARY_INSTRUCTION), user(text)]
             reply = await host.ask(Request(messages, (), host.reply_tokens, fixed_length=False), "summary")
             written = "" if reply.error else text_of(reply.message).strip()
             self._summary = [user(f"Summary of earlier turns:\n{written}")] if written else []

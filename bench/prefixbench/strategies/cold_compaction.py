@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import PositiveInt
 
-from prefixbench.chat import Message, Reply, Request, split_system, text_of, transcript, user, with_text
+from prefixbench.core.messages import Message, split_system, text_of, transcript, user, with_text
+from prefixbench.core.requests import Reply, Request
 from prefixbench.strategies.base import Host, Share
 from prefixbench.strategies.compaction import (
     SUMMARY_END,
@@ -61,9 +62,9 @@ class ColdCompaction(Compaction):
         middle = history[start:end]
         if all(map(is_summary, middle)):
             return None
-        cleared = (
+        cleared: list[Message] = [
             {**m, "content": "[output removed]"} if m["role"] == "tool" and len(text_of(m)) > 200 else m for m in middle
-        )
+        ]
         text = "\n".join(transcript(m) if is_summary(m) else clipped(m, 4000, 1500, 1200) for m in cleared)
         target = min(max(2000, sum(map(host.count, middle)) // 5), host.context_tokens // 20, 10_000)
         instruction = (

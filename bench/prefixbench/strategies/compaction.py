@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import PositiveInt
 
-from prefixbench.chat import Message, Request, functions_of, split_system, text_of, tools_tokens
+from prefixbench.core.estimate import tools_tokens
+from prefixbench.core.messages import Message, functions_of, split_system, text_of
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Share, Strategy
 from prefixbench.strategies.reducers import head_and_tail
 

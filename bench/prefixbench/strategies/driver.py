@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from prefixbench.chat import Kind, Reply, Request
-from prefixbench.prompts import same_json
+from prefixbench.core.messages import same_json
+from prefixbench.core.requests import Kind, Reply, Request
 from prefixbench.strategies.base import Host, Strategy
 
 

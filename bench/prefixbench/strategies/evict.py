@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from prefixbench.chat import Message, Request, functions_of, path_of, split_system, text_of, transcript
+from prefixbench.core.messages import Message, functions_of, path_of, split_system, text_of, transcript
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Strategy
 from prefixbench.strategies.lifecycle import Task, Turns, estimate, update_by_rule
 

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 
-from prefixbench.chat import Message, Reply, functions_of, text_of
+from prefixbench.core.messages import Message, functions_of, text_of
+from prefixbench.core.requests import Reply
 from prefixbench.strategies.compaction import SUMMARY_END, SUMMARY_START
 
 HEADINGS = ("Goal", "User instructions", "Current state", "Key facts", "Next step")

@@ -4,8 +4,10 @@ import asyncio
 import re
 from dataclasses import dataclass, field
 
-from prefixbench.chat import Message, Request, request_tokens, split_system, text_of, user, with_text
-from prefixbench.strategies.archive import RECOVERY, Archive
+from prefixbench.core.archive import RECOVERY, Archive
+from prefixbench.core.estimate import request_tokens
+from prefixbench.core.messages import Message, split_system, text_of, user, with_text, without_reasoning
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host
 from prefixbench.strategies.compaction import Outcome, tail_start
 from prefixbench.strategies.warm_compaction import WarmCompaction
@@ -78,7 +80,7 @@ class IdleCompaction(WarmCompaction):
 def _archived(message: Message, host: Host) -> Message:
     text = text_of(message)
     if message["role"] != "tool":
-        return {key: value for key, value in message.items() if key not in ("reasoning_content", "reasoning")}
+        return without_reasoning(message)
     shortened = _KEY.search(text[-40:])
     key = shortened[1] if shortened and shortened[1] in host.archive else Archive().put(text)
     if len(stub := f'[Removed: call {RECOVERY} with key "{key}".]') >= len(text):

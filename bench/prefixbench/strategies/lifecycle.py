@@ -6,7 +6,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from prefixbench.chat import Message, Request, text_of, transcript, user
+from prefixbench.core.messages import (
+    Message,
+    system_message,
+    text_of,
+    transcript,
+    user,
+)
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host
 from prefixbench.strategies.reducers import head_and_tail
 
@@ -65,7 +72,7 @@ async def estimate(tasks: dict[str, Task], turns: Turns, start: int, host: Host)
         },
         "newest_user_message": text_of(turns[-1][0])[:400],
     }
-    messages = [{"role": "system", "content": INSTRUCTION}, user(json.dumps(view, ensure_ascii=False))]
+    messages = [system_message(INSTRUCTION), user(json.dumps(view, ensure_ascii=False))]
     reply = await host.ask(Request(messages, (), REPLY_TOKENS, fixed_length=False, json_reply=True), "estimator")
     if reply.error:
         return "failed", "provider_error"

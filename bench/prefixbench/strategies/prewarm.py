@@ -4,8 +4,9 @@ import copy
 from dataclasses import replace
 from random import Random
 
-from prefixbench.chat import Kind, Reply, Request, tool_result, user
-from prefixbench.strategies.archive import Archive
+from prefixbench.core.archive import Archive
+from prefixbench.core.messages import tool_result, user
+from prefixbench.core.requests import Kind, Reply, Request
 from prefixbench.strategies.base import Host, Pipeline, Strategy
 
 

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from prefixbench.chat import Json, Request, path_of, text_of
-from prefixbench.strategies.archive import RECOVERY, RECOVERY_TOOL
+from prefixbench.core.archive import RECOVERY, RECOVERY_TOOL
+from prefixbench.core.messages import FunctionCall, path_of, text_of
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Strategy
 from prefixbench.strategies.reducers import head_and_tail, reduced
 
@@ -26,7 +27,7 @@ class Reduce(Strategy):
     _done: dict[tuple[str, str, bool], str] = field(default_factory=dict, init=False)
 
     async def prepare(self, request: Request, host: Host) -> Request:
-        calls: dict[str, Json] = {}
+        calls: dict[str, FunctionCall] = {}
         shown_whole: dict[tuple[str, str, str], bool] = {}
         messages = list(request.messages)
         for index, message in enumerate(messages):
@@ -34,7 +35,7 @@ class Reduce(Strategy):
                 calls[call["id"]] = call["function"]
             if message["role"] != "tool" or len(text := text_of(message)) < min(LEAST_REPEAT_CHARS, self._limits[0]):
                 continue
-            function = calls.get(message.get("tool_call_id", ""), {"name": "", "arguments": ""})
+            function = calls.get(message.get("tool_call_id", ""), FunctionCall(name="", arguments=""))
             read = function["name"], function["arguments"], text
             # Asking again for what was shortened means that the model needs all of it.
             if function["name"] == RECOVERY or shown_whole.get(read) is False:

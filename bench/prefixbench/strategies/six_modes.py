@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from prefixbench.chat import Message, Request, split_system, transcript, user, with_text
+from prefixbench.core.messages import Message, split_system, transcript, user, with_text
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Strategy
 
 

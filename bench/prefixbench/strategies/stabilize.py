@@ -8,7 +8,8 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Literal
 
-from prefixbench.chat import Json, Message, Request, map_text, split_system, with_text
+from prefixbench.core.messages import Json, Message, map_text, split_system, with_text
+from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Strategy
 
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?(?:Z| ?UTC|[+-]\d\d:?\d\d)?"

@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from prefixbench.chat import CacheUse, Message, Reply, Request, request_tokens, split_system, text_of, user
+from prefixbench.core.estimate import request_tokens
+from prefixbench.core.messages import (
+    Message,
+    assistant,
+    split_system,
+    system_message,
+    text_of,
+    user,
+    without_reasoning,
+)
+from prefixbench.core.requests import CacheUse, Reply, Request
 from prefixbench.strategies import handoff
 from prefixbench.strategies.base import Host
 from prefixbench.strategies.compaction import (
@@ -21,7 +31,6 @@ from prefixbench.strategies.reducers import head_and_tail
 
 MOST_QUOTED_CHARS = 24_000
 MOST_TRANSCRIPT_CHARS = 32_000
-_WITHOUT_REASONING = ("role", "content", "tool_calls", "tool_call_id", "name")
 
 
 @dataclass
@@ -64,7 +73,7 @@ class WarmCompaction(Compaction):
         header = user(
             f"{SUMMARY_START} The host has shortened this conversation. The next message stands for its start."
         )
-        opening = [header, {"role": "assistant", "content": body}] if tail[0]["role"] == "user" else [user(body)]
+        opening = [header, assistant(body)] if tail[0]["role"] == "user" else [user(body)]
         return Outcome([*opening, *tail], path, reason)
 
     async def _note(
@@ -81,7 +90,7 @@ class WarmCompaction(Compaction):
 
         earlier = next((text_of(message) for message in reversed(removed) if is_summary(message)), "")
         earlier = head_and_tail(earlier, earlier_chars, 0)
-        system = {"role": "system", "content": f"{instruction}\nEnd with the line: {handoff.LAST_LINE}"}
+        system = system_message(f"{instruction}\nEnd with the line: {handoff.LAST_LINE}")
         text = _transcript(history, earlier, min(MOST_TRANSCRIPT_CHARS, host.context_tokens * 3 // 2))
         limit = min(2048, host.reply_tokens)
         reply = await host.ask(Request([system, user(text)], (), limit, fixed_length=False), "summary")
@@ -112,7 +121,7 @@ class WarmCompaction(Compaction):
             or any(message["role"] != "user" for message in newer[1 + len(results) :])
         ):
             return "history_changed"
-        added = [{key: m[key] for key in _WITHOUT_REASONING if key in m} for m in (reply.message, *results)]
+        added = [without_reasoning(message) for message in (reply.message, *results)]
         return self._fitting(sent, reply, [*sent.messages, *added, user(instruction)], host)
 
     def _fitting(self, sent: Request, reply: Reply, messages: list[Message], host: Host) -> Request | str:

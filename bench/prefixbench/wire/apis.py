@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from prefixbench.chat import Api
+from prefixbench.core.requests import Api
 from prefixbench.wire.chat_reader import ChatReader
 from prefixbench.wire.messages_reader import MessagesReader
 from prefixbench.wire.reader import Reader

@@ -1,6 +1,6 @@
 """Reads replies of the Chat Completions API."""
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.wire.reader import Reader, as_text
 from prefixbench.wire.usage import quantity, read_usage
 

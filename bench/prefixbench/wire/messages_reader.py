@@ -1,6 +1,7 @@
 """Reads replies of Anthropic's Messages API."""
 
-from prefixbench.chat import Json, Reply
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Reply
 from prefixbench.wire.reader import Reader, as_text
 from prefixbench.wire.usage import read_messages_usage
 

@@ -4,7 +4,8 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
-from prefixbench.chat import Json, Reply
+from prefixbench.core.messages import Json, ToolCall
+from prefixbench.core.requests import Reply
 
 
 class Reader(ABC):
@@ -21,7 +22,7 @@ class Reader(ABC):
         self.bad_counts: list[str] = []  # what is wrong with each count that could not be read
         self.content: list[str] = []
         self.reasoning: list[str] = []
-        self.calls: dict[object, Json] = {}
+        self.calls: dict[object, ToolCall] = {}
 
     @abstractmethod
     def read_event(self, event: Json) -> bool:

@@ -1,6 +1,6 @@
 """Reads replies of OpenAI's Responses API."""
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 from prefixbench.wire.reader import Reader, as_text, error_text
 from prefixbench.wire.usage import read_responses_usage
 

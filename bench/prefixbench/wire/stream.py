@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from prefixbench.chat import Api, Json, Reply
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Api, Reply
 from prefixbench.wire.apis import APIS
 from prefixbench.wire.reader import MISSHAPEN, error_text
 from prefixbench.wire.usage import quantity, read_count

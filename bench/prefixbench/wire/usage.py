@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 MAX_COUNT = 10**12
 # Is told what is wrong with a count. If it returns, that count is unknown.

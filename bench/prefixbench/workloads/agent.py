@@ -9,10 +9,17 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from prefixbench.chat import Conversation, Json, Message, Turn, tool_result, user
-from prefixbench.console import say
-from prefixbench.errors import UserError
-from prefixbench.strategies.archive import RECOVERY, Archive
+from prefixbench.core.archive import RECOVERY, Archive
+from prefixbench.core.console import say
+from prefixbench.core.conversations import Conversation, Turn
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import (
+    FunctionCall,
+    Message,
+    system_message,
+    tool_result,
+    user,
+)
 from prefixbench.workloads.base import CountTokens, Note, Script
 from prefixbench.workloads.file_agent import SYSTEM_PROMPT, TOOLS
 from prefixbench.workloads.file_tools import MOST_CHARS, FileTools
@@ -35,7 +42,7 @@ class ToolRunner:
             results.append(tool_result(call["id"], text))
         return Turn(tuple(results), None)
 
-    def _result(self, function: Json, archive: Mapping[str, str]) -> str:
+    def _result(self, function: FunctionCall, archive: Mapping[str, str]) -> str:
         try:
             arguments = dict(json.loads(function["arguments"] or "{}"))
         except (ValueError, TypeError, RecursionError):
@@ -59,7 +66,7 @@ class Agent(Script):
         if not (root := Path(self.root_dir).expanduser().resolve()).is_dir():
             raise UserError(f"{self.root_dir} is not a folder: give --root-dir one.")
         note("The model chose its own steps, so arms may have done different work. Replay one to compare them.")
-        system, first = ({"role": "system", "content": SYSTEM_PROMPT},), Turn((user(self.task),), None)
+        system, first = (system_message(SYSTEM_PROMPT),), Turn((user(self.task),), None)
         return [Conversation("agent", system, TOOLS, (first,), live=ToolRunner(str(root), self.iterations))]
 
     async def fitted(

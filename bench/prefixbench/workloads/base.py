@@ -3,9 +3,10 @@
 from collections.abc import Awaitable, Callable
 from typing import ClassVar
 
-from prefixbench.chat import Conversation, Request
-from prefixbench.console import say
-from prefixbench.settings import Settings
+from prefixbench.config.base import Settings
+from prefixbench.core.console import say
+from prefixbench.core.conversations import Conversation
+from prefixbench.core.requests import Request
 
 Note = Callable[[str], None]
 CountTokens = Callable[[Request], Awaitable[int | None]]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from random import Random
 
-from prefixbench.chat import Fact, Turn, text_of
+from prefixbench.core.conversations import Fact, Turn
+from prefixbench.core.messages import text_of
 
 MOST_FACTS = 20
 WINDOW_CHARS = 1000  # of a long message, only a random part is searched

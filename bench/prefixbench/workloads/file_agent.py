@@ -1,6 +1,6 @@
 """The system prompt and tools of the file agent."""
 
-from prefixbench.chat import function_tool
+from prefixbench.core.messages import function_tool
 
 SYSTEM_PROMPT = (
     "You answer questions about a code repository that you can inspect but not change. "

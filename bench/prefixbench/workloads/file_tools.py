@@ -12,7 +12,7 @@ from typing import Any
 import regex
 from pydantic import ValidationError, validate_call
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import Json
 
 MOST_CHARS = 10_000
 MOST_MATCHES = 100

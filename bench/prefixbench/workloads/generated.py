@@ -4,9 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from prefixbench.chat import Conversation, estimate_tokens
-from prefixbench.console import say
-from prefixbench.text import NOUNS, Writer
+from prefixbench.core.console import say
+from prefixbench.core.conversations import Conversation
+from prefixbench.core.estimate import estimate_tokens
+from prefixbench.core.writer import NOUNS, Writer
 from prefixbench.workloads.base import Note, Script
 
 Count = Annotated[int, Field(ge=1, le=100_000)]

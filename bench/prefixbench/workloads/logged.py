@@ -10,25 +10,15 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from prefixbench.alignment import align
-from prefixbench.chat import (
-    Call,
-    Conversation,
-    Json,
-    Message,
-    Reply,
-    Request,
-    Turn,
-    reasoning_of,
-    split_system,
-    text_of,
-    transcript,
-)
-from prefixbench.console import say
-from prefixbench.errors import UserError
+from prefixbench.core.alignment import align
+from prefixbench.core.console import say
+from prefixbench.core.conversations import Conversation, Turn
+from prefixbench.core.errors import UserError
+from prefixbench.core.messages import Json, Message, reasoning_of, split_system, text_of, transcript
+from prefixbench.core.requests import Call, Reply, Request
+from prefixbench.core.writer import NOUNS
 from prefixbench.logs.block_trace import is_trace, read_trace
 from prefixbench.logs.log import read_log
-from prefixbench.text import NOUNS
 from prefixbench.workloads.base import CountTokens, Note, Script
 from prefixbench.workloads.details import sampled_facts
 
@@ -74,7 +64,7 @@ class Logged(Script):
         for number, row in enumerate(trace.rows[: self.conversations]):
             *whole, last = row.hash_ids
             rest = -((len(whole) * trace.block_tokens - row.input_length) * size // trace.block_tokens)
-            message = {"role": "user", "content": [*(part(block, size) for block in whole), part(last, rest)]}
+            message: Message = {"role": "user", "content": [*(part(block, size) for block in whole), part(last, rest)]}
             sent_s = row.timestamp and row.timestamp / (1000 if row.chat_id is None else 1)
             calls.append(Call(f"r{number}", Request([message]), Reply(output_tokens=row.output_length), sent_s))
         return calls

@@ -3,8 +3,16 @@
 import json
 from typing import Literal
 
-from prefixbench.chat import Conversation, Json, Turn, tool_call, tool_result, user
-from prefixbench.text import Writer, endless, take
+from prefixbench.core.conversations import Conversation, Turn
+from prefixbench.core.messages import (
+    Json,
+    assistant,
+    system_message,
+    tool_call,
+    tool_result,
+    user,
+)
+from prefixbench.core.writer import Writer, endless, take
 from prefixbench.workloads.details import sampled_facts
 from prefixbench.workloads.file_agent import SYSTEM_PROMPT, TOOLS
 from prefixbench.workloads.generated import Count, Generated, Tokens
@@ -37,8 +45,8 @@ class React(Generated):
             inputs = tool_result(call_id, json.dumps({**result, "success": True}))
             pause_s = round(writer.uniform(0.05, 1), 3)
         answer = f"The cause is in {writer.choice(paths or [writer.path()])}. {writer.prose(40)}"
-        turns.append(Turn((inputs,), {"role": "assistant", "content": answer}, pause_s))
-        prompt = ({"role": "system", "content": system},)
+        turns.append(Turn((inputs,), assistant(answer), pause_s))
+        prompt = (system_message(system),)
         return [Conversation(name, prompt, TOOLS, tuple(turns), sampled_facts(turns, writer))]
 
 

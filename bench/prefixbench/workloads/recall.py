@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from prefixbench.chat import Conversation, Fact, Turn, user
-from prefixbench.text import Writer, take
+from prefixbench.core.conversations import Conversation, Fact, Turn
+from prefixbench.core.messages import assistant, system_message, user
+from prefixbench.core.writer import Writer, take
 from prefixbench.workloads.generated import Generated, Tokens
 
 OPENING_FACTS = ("staging bucket", "rollback snapshot", "maintenance window code")
@@ -51,6 +52,6 @@ class Recall(Generated):
             lines = take(writer.log(), round(self.turn_tokens * 0.85))
             lines[len(lines) // 2 : len(lines) // 2] = hidden
             text = "\n".join([*said, f"Here is the {writer.noun()} log:", *lines])
-            reply = {"role": "assistant", "content": writer.prose(round(self.turn_tokens * 0.1))}
+            reply = assistant(writer.prose(round(self.turn_tokens * 0.1)))
             turns.append(Turn((user(text),), reply, round(writer.uniform(2, 20), 3)))
-        return [Conversation(name, ({"role": "system", "content": system},), (), tuple(turns), tuple(facts))]
+        return [Conversation(name, (system_message(system),), (), tuple(turns), tuple(facts))]

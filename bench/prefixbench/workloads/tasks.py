@@ -7,8 +7,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from prefixbench.chat import Conversation, Fact, Json, Message, Need, Turn, tool_call, tool_result, user
-from prefixbench.text import Writer
+from prefixbench.core.conversations import Conversation, Fact, Need, Turn
+from prefixbench.core.messages import (
+    Json,
+    Message,
+    assistant,
+    system_message,
+    tool_call,
+    tool_result,
+    user,
+)
+from prefixbench.core.writer import Writer
 from prefixbench.workloads.generated import Count, Generated, Tokens
 from prefixbench.workloads.tool_output import CATEGORIES, TOOLS
 
@@ -81,7 +90,7 @@ class Tasks(Generated):
                 inputs, pause_s = tool_result(call_id, output), writer.uniform(0.1, 3)
             # The first task can only look back at its own results.
             needed, need = wants.random() < self.need_rate, wants.choice(sources[: -self.calls] or sources)
-            answer = {"role": "assistant", "content": writer.prose(30)}
+            answer = assistant(writer.prose(30))
             turns.append(Turn((inputs,), answer, round(pause_s, 3), need=need if needed else None))
         prompts = self._system_prompts(system, project, len(turns), Writer(f"{seed} host"))
         if self.host == "per_request":
@@ -90,11 +99,11 @@ class Tasks(Generated):
 
     def _system_prompts(self, system: str, project: str, count: int, writer: Writer) -> list[tuple[Message]]:
         if self.host == "clean":
-            return [({"role": "system", "content": system},)]
+            return [(system_message(system),)]
         session = f"Session id: {uuid.UUID(writer.hex(32))}\nWorking directory: /srv/work/{project}-{writer.hex(4)}"
         now, prompts = datetime(2026, 1, 1) + timedelta(days=writer.uniform(0, 365)), []
         for _ in range(count):
             now += timedelta(seconds=writer.uniform(2, 30))
             content = system.replace(ROLE, f"{ROLE}\n{session}\nCurrent time: {now:%Y-%m-%d %H:%M:%S}", 1)
-            prompts.append(({"role": "system", "content": content},))
+            prompts.append((system_message(content),))
         return prompts

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from prefixbench.chat import Json, function_tool
-from prefixbench.text import ERRORS, Writer, endless, take
+from prefixbench.core.messages import Json, function_tool
+from prefixbench.core.writer import ERRORS, Writer, endless, take
 from prefixbench.workloads.file_agent import TOOLS as FILE_TOOLS
 
 TOOLS = (

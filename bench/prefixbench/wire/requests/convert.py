@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from prefixbench.chat import Api, CacheUse, Json, Request
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Api, CacheUse, Request
 from prefixbench.wire.requests.messages import MessagesConverter
 from prefixbench.wire.requests.responses import ResponsesConverter
 from prefixbench.wire.requests.rules import AS_SENT, RULES

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from prefixbench.chat import Json, Message, Request
+from prefixbench.core.messages import Json, Message, ToolCall
+from prefixbench.core.requests import Request
 from prefixbench.wire.requests.parts import (
     cache_options,
     chat_tool,
@@ -98,7 +99,7 @@ class MessagesConverter:
                 self.unread.append(str(kind))
         return parts
 
-    def _call(self, block: Json) -> Json:
+    def _call(self, block: Json) -> ToolCall:
         separators = (",", ":") if self._rules.compact_arguments else None
         arguments = json.dumps(
             block.get("input") or {}, separators=separators, ensure_ascii=self._rules.ascii_arguments

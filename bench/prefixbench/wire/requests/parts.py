@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from prefixbench.chat import Json
+from prefixbench.core.messages import FunctionCall, Json, ToolCall
 
 # The fields of a chat body that shape the prompt or decide which cache it meets. A replay sends them again, so this
 # list must never hold a credential or a slot.
@@ -55,8 +55,8 @@ def content_of(parts: list[Json], separator: str | None = None) -> str | list[Js
     return parts
 
 
-def function_call(call_id: object, name: object, arguments: Any) -> Json:
-    function = {"name": str(name), "arguments": as_text({} if arguments is None else arguments)}
+def function_call(call_id: object, name: object, arguments: Any) -> ToolCall:
+    function = FunctionCall(name=str(name), arguments=as_text({} if arguments is None else arguments))
     return {"id": str(call_id), "type": "function", "function": function}
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from prefixbench.chat import Json, Message, Request, text_of
+from prefixbench.core.messages import Json, Message, as_message, text_of
+from prefixbench.core.requests import Request
 from prefixbench.wire.requests.parts import (
     cache_options,
     chat_tool,
@@ -68,7 +69,7 @@ class ResponsesConverter:
             return {"role": role, "content": content_of(parts)}
         if kind == "reasoning":
             thought = self._reasoning(item)
-            return {"role": "assistant", "content": "", self._reasoning_key: thought} if thought else None
+            return as_message({"role": "assistant", "content": "", self._reasoning_key: thought}) if thought else None
         if kind.endswith("_output"):
             output = item["output"] if "output" in item else [text_part(item.get("tools", ""))]
             content = content_of(self._parts(output), self._rules.result_separator)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
+from prefixbench.core.messages import ReasoningKey
+
 _PROBE = "a late system message"
 
 
@@ -83,7 +85,7 @@ class ResponsesRules:
 class Rules:
     messages: MessagesRules = MessagesRules()
     responses: ResponsesRules = ResponsesRules()
-    reasoning_key: str = "reasoning_content"
+    reasoning_key: ReasoningKey = "reasoning_content"
     ignored_options: tuple[str, ...] = ()
     checks_late_system_is_shown: bool = False  # otherwise only a template's error counts
 

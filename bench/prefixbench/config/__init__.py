@@ -1,0 +1,1 @@
+"""The sections of a config that the servers and the simulator read."""

@@ -1,0 +1,1 @@
+"""What every other part shares: messages, requests, tokens, and the differences between two requests."""

@@ -1,0 +1,1 @@
+"""Runs an experiment. The core loop is in loop.py."""

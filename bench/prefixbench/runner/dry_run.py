@@ -1,0 +1,63 @@
+"""`run --dry-run`: the arms, requests and tokens of an experiment, with no server."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from prefixbench.core.conversations import Conversation
+from prefixbench.core.errors import UserError
+from prefixbench.core.estimate import request_tokens
+from prefixbench.core.requests import Request
+from prefixbench.engines.base import DEFAULT_CONTEXT
+from prefixbench.models.prompter import Prompter
+from prefixbench.runner.experiment import Experiment
+from prefixbench.runner.loop import rehearse
+from prefixbench.runner.measure import server_groups
+from prefixbench.servers.server import checked_engine
+from prefixbench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class ArmSize:
+    arm: str
+    conversations: int
+    requests: int
+    prompt_tokens: int
+    longest_prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class DryRun:
+    arms: list[ArmSize]
+    is_estimate: bool  # the tokenizer is not at hand
+    refusal: UserError | None  # why the run would be refused
+
+
+async def _counted(prompter: Prompter | None, request: Request) -> int | None:
+    return prompter.count(request) if prompter else None
+
+
+async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
+    rows, refusal, estimated = [], None, False
+    repeats = experiment.config.repeats
+    for config, arms in server_groups(experiment, launching).values():
+        engine = checked_engine(config, launching)
+        context = (config.context or DEFAULT_CONTEXT["cuda"]) if config.url else engine.context
+        count = engine.prompter.count if engine.prompter else request_tokens
+        estimated |= not engine.prompter
+        scripts: dict[Workload, list[list[Conversation]]] = {}
+        count_tokens = partial(_counted, engine.prompter)
+        for arm in arms:
+            if arm.workload not in scripts:
+                built = arm.workload.build_repeats(repeats)
+                scripts[arm.workload] = [await arm.workload.fitted(each, context, count_tokens) for each in built]
+            repeated = scripts[arm.workload]
+            rehearsals = [await rehearse(arm, repeat, each, context, count) for repeat, each in enumerate(repeated)]
+            longest = max((rehearsal.longest[0] for rehearsal in rehearsals), key=count)
+            requests, prompt_tokens = (
+                sum(rehearsal.requests for rehearsal in rehearsals),
+                sum(rehearsal.prompt_tokens for rehearsal in rehearsals),
+            )
+            rows.append(ArmSize(arm.name, len(repeated[0]), requests, prompt_tokens, count(longest)))
+            if engine.prompter and count(longest) + longest.max_tokens > context:
+                refusal = UserError(f"{arm.name} does not fit the context of {context:,} tokens: raise server.context.")
+    return DryRun(rows, estimated, refusal)

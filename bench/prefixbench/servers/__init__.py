@@ -1,0 +1,1 @@
+"""Live servers: launching or attaching, checks, cold starts, replicas and routers."""

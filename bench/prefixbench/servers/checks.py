@@ -1,0 +1,210 @@
+"""What is proven about a server before its numbers are believed: counts, tools, room and a cold cache."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+
+from prefixbench.core.errors import RunError, UserError
+from prefixbench.core.estimate import request_tokens
+from prefixbench.core.messages import (
+    assistant,
+    function_tool,
+    system_message,
+    tool_call,
+    tool_result,
+    user,
+)
+from prefixbench.core.requests import Reply, Request
+from prefixbench.core.truncation import too_short
+from prefixbench.core.writer import NOUNS, Writer
+from prefixbench.engines.base import Reset
+from prefixbench.servers.server import Server, new_nonce
+
+# Hybrid models cache in blocks of hundreds of tokens, and hosted APIs from 1,024 on.
+PROBE_SIZES_TOKENS = (200, 1400, 5000, 20_000)
+# What can match by chance: a nonce's first digits, and the tool name before it.
+CHANCE_TOKENS = 16
+
+
+@dataclass
+class Checks:
+    server: Server
+    reports_cached: bool = False
+    hits: bool = False
+    renders_tools: bool | None = None
+    unrelated_cached_tokens: int = 0  # the template's preamble, which any two prompts share
+    fixed_probe_tokens: int | None = None
+    notes: list[str] = field(default_factory=list)
+    _probe_tokens: int = PROBE_SIZES_TOKENS[0]
+    _probes_made: int = 0
+    _reset_is_proven: bool = False
+    _resets: list[Reset] = field(default_factory=list)
+
+    def _fresh_probe(self) -> Request:
+        """Text that this server has never seen, and that differs from the last probe in its first word."""
+        self._probes_made += 1
+        # On a launched server it is seeded, so that a rerun meets the same cache state.
+        writer = Writer(secrets.token_hex() if self.server.config.url else self._probes_made)
+        word = NOUNS[self._probes_made % len(NOUNS)]
+        tool = function_tool(f"{word}_{writer.hex(6)}", writer.sentence(), {"query": {"type": "string"}}, ["query"])
+        system = system_message(f"{word} {writer.hex(8)}. {writer.prose(self._probe_tokens)}")
+        return Request([system, user(writer.sentence())], [tool] if self.renders_tools is not False else [])
+
+    async def _send(self, request: Request) -> Reply:
+        reply = await self.server.send(request)
+        if reply.error:
+            if reply.error.startswith(("HTTP 401", "HTTP 403")):
+                raise UserError(f"The server wants a key ({reply.error}): set {self.server.config.api_key_env}.")
+            what = f"A test request failed: {reply.error.rstrip('.')}"
+            raise self.server.process.failure(what) if self.server.process else RunError(f"{what}.")
+        return reply
+
+    async def before_run(self) -> None:
+        """Also warms the server up."""
+        server = self.server
+        launched = server.process is not None
+        self._resets = [*server.engine.resets(), "nonce"] if launched else ["salt", "nonce"]
+        await self._check_tools()
+        await self._measure_template()
+        await self._check_hits()
+        await self._warm_up()
+        # Where no hit can be seen, a cache may still exist.
+        server.caches_scripts = server.config.caching and (self.hits or not self.reports_cached)
+        if not self.reports_cached:
+            self.notes.append(f"The server reports no cached tokens, so they are unknown: {server.engine.count_fix}.")
+        elif not self.hits and server.config.caching:
+            problem = "The server gave no cache hit for a prompt sent twice"
+            if launched and server.resolved.caching is not False:
+                raise RunError(f"{problem}: check server.args and the model, or set server.caching to false.")
+            self.notes.append(f"{problem}: its prefix cache seems to be off.")
+        if not self.hits and not launched:
+            self._resets = ["nonce"]  # a salt counts only where it is seen to work
+
+    async def _measure_template(self) -> None:
+        """The size of one fixed prompt shows a change of template, even on a server that does not tell its own."""
+        tool = function_tool("look_up", "Look a word up.", {"word": {"type": "string"}}, ["word"])
+        messages = [user("Hello."), assistant("Hello."), user("Go on.")]
+        reply = await self.server.send(Request(messages, [tool] if self.renders_tools else []))
+        self.fixed_probe_tokens = reply.prompt_tokens
+
+    async def _warm_up(self) -> None:
+        """A server's first long prompt, tool history and reply of several tokens each cost it extra time."""
+        probe = self._fresh_probe()
+        messages = list(probe.messages)
+        for number, tokens in enumerate((min(500, self.server.context // 8), 100)):
+            text, call_id = Writer(self._probes_made + number).prose(tokens), f"warmup00{number}"
+            if probe.tools:
+                call = tool_call(call_id, probe.tools[0]["function"]["name"], {"query": "notes"})
+                messages += [call, tool_result(call_id, text)]
+            else:
+                messages += [assistant("Go on."), user(text)]
+            await self.server.send(Request(list(messages), probe.tools, max_tokens=1 + 3 * number))
+
+    async def _check_tools(self) -> None:
+        probe = self._fresh_probe()
+        without = await self._send(replace(probe, tools=()))
+        with_tools = await self.server.send(probe)
+        if with_tools.error:
+            self.renders_tools = False
+            self.notes.append(f"The server refuses requests with tools ({with_tools.error}).")
+        elif without.prompt_tokens is not None and with_tools.prompt_tokens is not None:
+            self.renders_tools = with_tools.prompt_tokens > without.prompt_tokens
+            if not self.renders_tools:
+                self.notes.append("The chat template leaves tools out of the prompt.")
+
+    async def _check_hits(self) -> None:
+        server = self.server
+        for size in PROBE_SIZES_TOKENS:
+            if size > server.context * 0.7 or (size > PROBE_SIZES_TOKENS[1] and not server.resolved.caching):
+                return
+            self._probe_tokens = size
+            probe = self._fresh_probe()
+            miss, hit = await self._send(probe), await self._send(probe)
+            self.reports_cached = hit.cached_tokens is not None
+            self.unrelated_cached_tokens = miss.cached_tokens or 0
+            self.hits = (hit.cached_tokens or 0) > self.unrelated_cached_tokens + 2 * CHANCE_TOKENS
+            if self.hits and miss.cached_tokens is None:
+                server.omits_zero = True
+                self.notes.append("The server reports cached tokens only on a hit, so an absent count is read as 0.")
+            if self.hits or server.resolved.caching is False or not server.config.caching:
+                return
+
+    async def require_fit(self, arm: str, request: Request, is_private: bool = False) -> None:
+        server = self.server
+        tokens = await server.count_tokens(request)
+        if tokens is None:  # nothing counts without running it
+            server.nonce = new_nonce()
+            reply = await server.send(request)
+            server.nonce = None
+            if reply.error or (server.engine.may_truncate and too_short(request, reply)):
+                why = reply.error or f"it kept {reply.prompt_tokens:,} of about {request_tokens(request):,} tokens"
+                if is_private:  # a server may quote the prompt, and this message is stored with the run
+                    why = why.partition(": ")[0]
+                error = RunError if reply.server_lost else UserError
+                raise error(f"The server cannot take the longest prompt of {arm} ({why}): raise its context.")
+            tokens = reply.prompt_tokens or 0
+        if server.known_context:
+            require_room(arm, tokens + request.max_tokens + server.engine.output_margin_tokens, server.known_context)
+
+    async def cold_start(self, warms_up: bool = True) -> str:
+        """Empties the cache, or isolates what follows from it. Says how.
+
+        A kind of reset is proven once, with a probe. After that, the arm's own coldest request shows whether it worked.
+        """
+        server = self.server
+        if server.config.url and server.config.allow_flush and not await server.engine.flush(server.client):
+            raise RunError("The server refused a flush: enable its flush route, or remove server.allow_flush.")
+        if not self.hits:
+            if server.config.caching:
+                await self._reset(self._resets[0])
+                if warms_up:
+                    await self._send(self._fresh_probe())
+            return "unverified" if server.config.caching else "caching off"
+        if self._reset_is_proven and await self._reset(self._resets[0]):
+            if warms_up and self._resets[0] == "restart":  # a new process is slow on its first request
+                await self._send(self._fresh_probe())
+                await server.engine.flush(server.client)
+            return self._resets[0]
+        while self._resets:
+            self._reset_is_proven = await self._proves_cold(self._resets[0])
+            if self._reset_is_proven:
+                return self._resets[0]
+            self._resets.pop(0)
+        raise RunError("The server still reports an old prompt as cached after every kind of reset.")
+
+    async def _proves_cold(self, reset: Reset) -> bool:
+        server, probe = self.server, self._fresh_probe()
+        server.salt = server.nonce = None
+        if reset in ("salt", "nonce"):
+            await self._reset(reset)
+        if (await server.send(probe)).error:  # some APIs refuse a salt
+            await self._reset("nonce")
+            await self._send(probe)
+            return False
+        if not await self._reset(reset):
+            return False
+        cached_tokens = (await self._send(probe)).cached_tokens
+        allowed = self.unrelated_cached_tokens + (CHANCE_TOKENS if reset == "nonce" else 0)
+        if cached_tokens is None or cached_tokens > allowed:
+            return False
+        if server.process:
+            await server.engine.flush(server.client)  # the probe goes too, where it can
+        return True
+
+    async def _reset(self, reset: Reset) -> bool:
+        server = self.server
+        server.salt = secrets.token_hex(8) if reset == "salt" else None
+        server.nonce = new_nonce() if reset == "nonce" else None
+        if reset == "restart":
+            await server.restart()
+        return reset != "flush" or await server.engine.flush(server.client)
+
+    def contaminated(self, first_cached_tokens: int) -> bool:
+        return first_cached_tokens > self.unrelated_cached_tokens + CHANCE_TOKENS
+
+
+def require_room(arm: str, needed_tokens: int, context: int) -> None:
+    if needed_tokens > context:
+        raise UserError(
+            f"The longest request of {arm} needs {needed_tokens:,} tokens, but the context is {context:,}: "
+            "raise server.context, or shorten the workload."
+        )

@@ -1,0 +1,21 @@
+"""`prefixbench serve`: a server with the benchmark's settings, until Ctrl-C."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from prefixbench.config.server import ServerConfig
+from prefixbench.core.console import say
+from prefixbench.servers.server import Server
+
+
+async def serve(config: ServerConfig) -> None:
+    with tempfile.TemporaryDirectory(prefix="prefixbench-") as folder:
+        log = Path(folder) / "server.log"
+        async with Server(config, log) as server:
+            say(f"Ready, as the model '{server.engine.served_name}'. The log is {log}. Stop with Ctrl-C.")
+            print(server.url, flush=True)
+            while server.process:
+                if not server.process.alive:
+                    raise server.process.failure("The server died")
+                await asyncio.sleep(0.5)
