@@ -4,8 +4,14 @@ summaries: scripted # the CPU's default model is too weak to summarise
 summary_tokens: 60
 cases:
   react:
-    workload: {kind: react, conversations: 4, turns: 6, result_tokens: 40, seed: 1}
-    strategies: &six-modes [correct, dynamic_system, shuffled_tools, dynamic_profile, sliding_window, text_format]
+    workload: {kind: react, conversations: 5, turns: 5, result_tokens: 30, seed: 1}
+    strategies:
+      - correct
+      - dynamic_system
+      - shuffled_tools
+      - dynamic_profile
+      - {sliding_window: {label: sliding_window, messages: 4}} # scaled to these short conversations
+      - text_format
   tasks:
     server.model: weightless
     workload: {kind: tasks, conversations: 6, tasks: 4, calls: 1, result_tokens: 330, host: per_conversation, seed: 1}
@@ -18,7 +24,7 @@ on_accelerator:
   cases:
     react:
       workload: {kind: react, conversations: 8, turns: 16, result_tokens: 600, seed: 1}
-      strategies: *six-modes
+      strategies: [correct, dynamic_system, shuffled_tools, dynamic_profile, sliding_window, text_format]
     tasks:
       workload: {kind: tasks, conversations: 8, tasks: 10, result_tokens: 1000, host: per_conversation, seed: 1}
       strategies: [correct, tokenpilot, warm_compaction]

@@ -13,8 +13,9 @@ from prefixbench.report.content import reports, run_report
 from prefixbench.report.formats import print_reports
 from prefixbench.results.lines import PassResult, Record
 from prefixbench.results.store import Store
+from prefixbench.runner.description import run_meta
 from prefixbench.runner.experiment import load_experiment
-from prefixbench.runner.measure import Mode, run_meta, server_groups
+from prefixbench.runner.preparation import server_groups
 
 SERVER = {"engine": "llamacpp", "model": "m", "device": None, "rankable": False, "notes": [], "details": {}}
 SERVER |= {"template": None, "precision": None}
@@ -25,7 +26,7 @@ DEMO_METRICS |= {"cache_misses": 1, "prompt_tokens": 1000, "completion_tokens": 
 def written(folder, waits, scale=1, hardware="a", rounds=3, failure=None, **changes):
     """A run with one arm for each key of `waits`, and a two-turn conversation for each wait."""
     experiment = load_experiment({"strategies": [{"correct": {"label": label}} for label in waits]})
-    meta = run_meta(experiment, server_groups(experiment), {experiment.config.workload: "script"}, Mode())
+    meta = run_meta(experiment, server_groups(experiment, {}), {experiment.config.workload: "script"}, False)
     with Store(folder, 0, meta | {"notes": []}) as store:
         store.describe_server("server-1", SERVER)
         for arm, conversations in waits.items():

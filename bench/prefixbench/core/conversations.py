@@ -39,6 +39,9 @@ class Turn:
     need: Need | None = None
     recorded: Call | None = None
     matched_tokens: int | None = None  # see ScriptedReply
+    # The logged agent's other calls, as for a title or a subagent. Every arm sends them unchanged.
+    calls_before: tuple[Call, ...] = ()
+    calls_after: tuple[Call, ...] = ()
 
 
 class Responder(Protocol):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from prefixbench.core.messages import Json, Message, assistant
 
-Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe", "side"]
+Kind = Literal["turn", "summary", "estimator", "recovery", "prewarm", "probe", "side", "auxiliary"]
 CacheUse = Literal["use", "bypass", "wrong_slot"]
 Api = Literal["chat", "responses", "messages"]
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from prefixbench.core.console import say
 from prefixbench.core.conversations import Conversation
 from prefixbench.core.errors import UserError
 from prefixbench.core.estimate import request_tokens
@@ -11,7 +12,7 @@ from prefixbench.engines.base import DEFAULT_CONTEXT
 from prefixbench.models.prompter import Prompter
 from prefixbench.runner.experiment import Experiment
 from prefixbench.runner.loop import rehearse
-from prefixbench.runner.measure import server_groups
+from prefixbench.runner.preparation import build_scripts, server_groups
 from prefixbench.servers.server import checked_engine
 from prefixbench.workloads import Workload
 
@@ -39,7 +40,8 @@ async def _counted(prompter: Prompter | None, request: Request) -> int | None:
 async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
     rows, refusal, estimated = [], None, False
     repeats = experiment.config.repeats
-    for config, arms in server_groups(experiment, launching).values():
+    built = build_scripts(experiment, say)
+    for config, arms in server_groups(experiment, built, launching).values():
         engine = checked_engine(config, launching)
         context = (config.context or DEFAULT_CONTEXT["cuda"]) if config.url else engine.context
         count = engine.prompter.count if engine.prompter else request_tokens
@@ -48,8 +50,8 @@ async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
         count_tokens = partial(_counted, engine.prompter)
         for arm in arms:
             if arm.workload not in scripts:
-                built = arm.workload.build_repeats(repeats)
-                scripts[arm.workload] = [await arm.workload.fitted(each, context, count_tokens) for each in built]
+                unfitted = [list(built[arm.workload, repeat]) for repeat in range(repeats)]
+                scripts[arm.workload] = [await arm.workload.fitted(each, context, count_tokens) for each in unfitted]
             repeated = scripts[arm.workload]
             rehearsals = [await rehearse(arm, repeat, each, context, count) for repeat, each in enumerate(repeated)]
             longest = max((rehearsal.longest[0] for rehearsal in rehearsals), key=count)

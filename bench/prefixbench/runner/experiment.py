@@ -139,7 +139,10 @@ def _with(raw: Json, changes: Mapping[str, Any]) -> Json:
             raw[section] = with_option(_validate(raw).strategies, rest, value)
             continue
         if key == "workload.path" and "path" not in (raw.get("workload") or {}):
-            raw["workload"] = {}  # a log replaces a generated workload, with all its keys
+            # A log replaces a generated workload, with all its keys and the context that was sized for it.
+            raw["workload"] = {}
+            if "server.context" not in changes and isinstance(raw.get("server"), dict):
+                raw["server"].pop("context", None)
         *parents, last = [section, rest] if section == "sweep" and rest else key.split(".")
         node = raw
         for parent in parents:

@@ -13,7 +13,7 @@ from prefixbench.core.conversations import Conversation, Turn
 from prefixbench.core.errors import RunError, UserError
 from prefixbench.core.estimate import request_tokens
 from prefixbench.core.messages import Message
-from prefixbench.core.requests import Request, ScriptedReply
+from prefixbench.core.requests import Call, Request, ScriptedReply
 from prefixbench.core.scrubbing import scrubbed
 from prefixbench.results.lines import PassResult, Trajectory
 from prefixbench.runner.arm_pass import Pass
@@ -140,7 +140,9 @@ async def play_conversation(
         if session.turn:
             late_s = await session.pause(load.pause(turn.pause_s))
         async with turn_lock:
+            await send_auxiliary(session, turn.calls_before)
             request = await play_turn(session, conversation, turn, history, late_s)
+            await send_auxiliary(session, turn.calls_after)
             await arm_pass.after_turn()
             if load.one_at_a_time:
                 await asyncio.sleep(0)  # the others queue up, even if the backend never waits
@@ -185,6 +187,13 @@ async def play_turn(
     if turn.reply:
         history.append(turn.reply)
     return request
+
+
+async def send_auxiliary(session: Session, calls: Sequence[Call]) -> None:
+    """Sends a logged agent's title, memory and subagent calls. No strategy sees them, and no turn waits for them."""
+    for call in calls:
+        script = script_of(Turn((), None, recorded=call))
+        await session.exchange(call.request.generating(output_tokens(session, script)), "auxiliary", script=script)
 
 
 async def rehearse(

@@ -1,36 +1,25 @@
-"""Runs an experiment: each server once, and on it each arm from a cold start."""
+"""Runs an experiment into a run folder, here or on a cluster."""
 
-import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
-from prefixbench.config.server import ServerConfig
 from prefixbench.core.console import say
-from prefixbench.core.conversations import Conversation
 from prefixbench.core.errors import RunError, UserError
 from prefixbench.core.event_loop import VirtualLoop, run_loop
-from prefixbench.core.messages import Json
 from prefixbench.core.scrubbing import scrubbed
 from prefixbench.results.lines import Line, PassResult
-from prefixbench.results.prompts import packed
 from prefixbench.results.redaction import portable
 from prefixbench.results.store import Store
-from prefixbench.runner.experiment import Arm, Experiment
+from prefixbench.runner.description import arm_identity, digest, run_meta
+from prefixbench.runner.experiment import Experiment
 from prefixbench.runner.group import Group
 from prefixbench.runner.live import live_testbed
 from prefixbench.runner.loop import run_server
-from prefixbench.runner.traffic import require_times
-from prefixbench.servers.server import checked_engine
-from prefixbench.workloads import Workload
-
-# A run may be resumed with other values of these.
-NOT_IDENTITY = {"timeout_s", "port", "api_key_env"}
-OPEN_LOAD_SLOTS = 4  # llama.cpp's own default
+from prefixbench.runner.preparation import Servers, build_scripts, server_groups
+from prefixbench.runner.schedule import Scripts
 
 
 @dataclass(frozen=True)
@@ -51,52 +40,22 @@ def new_folder(name: str) -> Path:
     return folder
 
 
-def server_groups(experiment: Experiment, launching: bool = True) -> dict[str, tuple[ServerConfig, list[Arm]]]:
-    """The arms that share a server. Refuses any server setting that cannot work."""
-    groups: dict[str, list[Arm]] = {}
-    for arm in experiment.arms:
-        groups.setdefault(arm.server.model_dump_json(exclude={"router", "routing"}), []).append(arm)
-    slots = max(map(_slots_needed, experiment.arms))
-    named = {}
-    for number, arms in enumerate(groups.values(), 1):
-        config = arms[0].server
-        if checked_engine(config, launching).has_slots and not (config.url or config.slots or config.cache_tokens):
-            config = config.model_copy(update={"slots": slots})
-        named[f"server-{number}"] = config, arms
-    return named
-
-
-def _slots_needed(arm: Arm) -> int:
-    at_once = arm.load.concurrency or (1 if arm.load.arrivals == "fixed" else OPEN_LOAD_SLOTS)
-    return max(at_once, 1 + arm.strategy.build().needs_second_slot)
-
-
 def measure(experiment: Experiment, folder: Path, mode: Mode | None = None) -> None:
     mode = mode or Mode()
-    servers = server_groups(experiment, launching=not (mode.simulated or mode.ray))
     notes: list[str] = []
-    workloads, repeats = dict.fromkeys(arm.workload for arm in experiment.arms), experiment.config.repeats
-    scripts = {workload: workload.build_repeats(repeats, notes.append) for workload in workloads}
+    scripts = build_scripts(experiment, notes.append)
     for note in dict.fromkeys(notes):
         say(note)
-    for arm in experiment.arms:
-        if arm.load.arrivals == "recorded":
-            require_times(scripts[arm.workload][0])
+    servers = server_groups(experiment, scripts, launching=not (mode.simulated or mode.ray))
     run_group = _local_runner(mode)
-    digests = {workload: _digest(each[0]) for workload, each in scripts.items()}
-    meta = run_meta(experiment, servers, digests, mode) | {"notes": portable(list(dict.fromkeys(notes)))}
-    settings = list(map(_identity, experiment.arms))
-    identity = list(digests.values()), settings, repeats, mode.simulated, mode.fit
+    digests = {workload: digest(each) for (workload, repeat), each in scripts.items() if repeat == 0}
+    meta = run_meta(experiment, servers, digests, mode.simulated) | {"notes": portable(list(dict.fromkeys(notes)))}
+    repeats = experiment.config.repeats
+    identity = list(digests.values()), list(map(arm_identity, experiment.arms)), repeats, mode.simulated, mode.fit
     with Store(folder, identity, meta, mode.watch) as store:
         if store.finished or store.progress:
             say(f"Resuming {folder}: {len(store.finished)} finished arms and all finished rounds are kept")
-        groups = [
-            Group(
-                name, config, passes, {(arm.workload, n): scripts[arm.workload][n] for arm, n in passes}, store.progress
-            )
-            for name, (config, arms) in servers.items()
-            if (passes := _passes(arms, repeats, store))
-        ]
+        groups = _groups(servers, scripts, repeats, store)
 
         def fail(group: Group, error: Exception) -> None:
             if len(servers) == 1:
@@ -133,52 +92,15 @@ def _local_runner(mode: Mode) -> Callable[[Group, Store], None]:
     )
 
 
-def run_meta(
-    experiment: Experiment, servers: dict[str, tuple[ServerConfig, list[Arm]]], digests: dict[Workload, str], mode: Mode
-) -> Json:
-    server_of = {arm.name: name for name, (_, arms) in servers.items() for arm in arms}
-    arms = {
-        arm.name: {
-            "strategy": arm.strategy.name,
-            "label": arm.strategy.label,
-            "options": portable({key: value for _, options in arm.strategy.parts for key, value in options.items()}),
-            "server": server_of[arm.name],
-            "point": portable(arm.point),
-            "workload": portable(arm.workload.model_dump()),
-            "script": digests[arm.workload],
-            "private": arm.workload.private,
-            "fresh_repeats": arm.workload.is_fresh_each_repeat,
-            "is_control": arm.strategy.build().is_control,
-            "mends_agent": arm.workload.kind == "log" and arm.strategy.build().mends_agent,
-            "load": arm.load.model_dump() | {"competing": arm.load.competing, "overlapping": arm.load.overlapping},
-        }
-        for arm in experiment.arms
-    }
-    config = portable(experiment.config.model_dump(mode="json"))
-    source = "simulated" if mode.simulated else "measured"
-    return {"name": experiment.name, "source": source, "config": config, "arms": arms}
-
-
-def _identity(arm: Arm) -> object:
-    options = [options for _, options in arm.strategy.parts]
-    settings = arm.server.model_dump(exclude=NOT_IDENTITY), arm.workload.model_dump(), arm.load.model_dump()
-    return arm.name, arm.strategy.name, options, settings, arm.scripted_summary_tokens, arm.ask_facts
-
-
-def _digest(conversations: list[Conversation]) -> str:
-    digest = hashlib.sha256()
-    for conversation in conversations:
-        digest.update(msgspec.json.encode(replace(conversation, turns=())))
-        previous = None
-        for turn in conversation.turns:
-            if turn.recorded:  # each request repeats the one before
-                digest.update(msgspec.json.encode(packed(turn.recorded.request, previous)))
-                previous = turn.recorded.request
-            digest.update(msgspec.json.encode(replace(turn, recorded=None)))
-    return digest.hexdigest()[:20]
-
-
-def _passes(arms: list[Arm], repeats: int, store: Store) -> list[tuple[Arm, int]]:
-    """What is left to run. Each repeat starts one arm further on, so that drift favours none."""
-    order = [(arms[(i + repeat) % len(arms)], repeat) for repeat in range(repeats) for i in range(len(arms))]
-    return [(arm, repeat) for arm, repeat in order if (arm.name, repeat) not in store.finished]
+def _groups(servers: Servers, scripts: Scripts, repeats: int, store: Store) -> list[Group]:
+    """Gives what is left to run on each server. Each repeat starts one arm further on, so that drift favours none."""
+    groups = []
+    for name, (config, arms) in servers.items():
+        passes = []
+        for repeat in range(repeats):
+            first = repeat % len(arms)
+            passes += [(arm, repeat) for arm in arms[first:] + arms[:first] if (arm.name, repeat) not in store.finished]
+        if passes:
+            own_scripts = {(arm.workload, repeat): scripts[arm.workload, repeat] for arm, repeat in passes}
+            groups.append(Group(name, config, passes, own_scripts, store.progress))
+    return groups

@@ -127,7 +127,7 @@ class Session:
     def _record(self, request: Request, reply: Reply, kind: Kind, fields: Json) -> None:
         arm_pass, background = self.arm_pass, self.driver.is_paused
         fields |= {name: getattr(reply, name) for name in _RECORDED_FIELDS}
-        if kind not in ("turn", "probe", "side") and not background:
+        if kind not in ("turn", "probe", "side", "auxiliary") and not background:
             fields["held_s"] = reply.total_s
         if kind == "turn" and arm_pass.is_timed:
             fields["compute_s"] = self.driver.take_compute_s()
