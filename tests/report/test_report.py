@@ -18,7 +18,10 @@ from prefixbench.runner.experiment import load_experiment
 from prefixbench.runner.preparation import server_groups
 
 SERVER = {"engine": "llamacpp", "model": "m", "device": None, "rankable": False, "notes": [], "details": {}}
-SERVER |= {"template": None, "precision": None}
+SERVER |= dict.fromkeys(
+    "template precision version url command context block_tokens cache_tokens slots caching".split()
+)
+SERVER |= {"replicas": 1, "needs_checkpoints": False, "has_windows": False}
 DEMO_METRICS = {"ttft": 2.0, "ttft_per_iteration": [2.0, 1.0], "total_time": 3.5, "iterations": 2, "cache_hits": 1}
 DEMO_METRICS |= {"cache_misses": 1, "prompt_tokens": 1000, "completion_tokens": 9, "cached_tokens": 400}
 

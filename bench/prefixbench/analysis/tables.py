@@ -127,4 +127,4 @@ class Run:
 
 
 def load(folder: str | Path) -> Run:
-    return Run(Path(folder), read_meta(Path(folder)))
+    return Run(Path(folder), dict(read_meta(Path(folder))))

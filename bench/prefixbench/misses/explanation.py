@@ -146,14 +146,14 @@ def _of_run(folder: Path, choice: _Choice) -> Explanation:
     for (arm, _), (prompts, own_records) in passes.items():
         if not prompts:
             raise UserError(f"{folder} has no text/prompts.jsonl, so only its stored ledger can be shown, not {arm}.")
-        facts = cache_facts(meta["servers"][meta["arms"][arm]["server"]])
+        facts = cache_facts(dict(meta["servers"][meta["arms"][arm]["server"]]))
         prompters[facts.engine] = prompters.get(facts.engine) or choice.prompter(facts.engine)
         new_ledger = partial(Ledger, facts, prompters[facts.engine])
         explanation.add(run_loop(arm_ledger(new_ledger, prompts, own_records, refusals.add)))
     refusals.report(explanation)
     if not explanation.entries:
         raise UserError(f"{folder} holds no request that succeeded.")
-    for gap in _gaps_of_run(meta, read_lines(folder, PassResult), records):
+    for gap in _gaps_of_run(dict(meta), read_lines(folder, PassResult), records):
         explanation.add_gap(gap)
     return explanation
 

@@ -67,7 +67,7 @@ class Store:
             raise UserError(f"Cannot write to {folder} ({error.strerror}): choose another --out.") from None
         try:
             if (folder / "run.json").exists():
-                self._resume(read_meta(folder))
+                self._resume(dict(read_meta(folder)))
             self.save_meta()
             (folder / TEXT).mkdir(0o700, exist_ok=True)
             (folder / FILES[Record]).touch()
