@@ -89,9 +89,11 @@ def test_a_strategy_that_never_acted_is_named(tmp_path):
 
 def test_text_that_is_cut_shows_even_where_the_facts_stay(tmp_path):
     config = WEIGHTLESS | {"workload": {"kind": "tasks", "tasks": 2, "calls": 1, "result_tokens": 1500}}
-    kept = by_arm(simulate(tmp_path, config | {"strategies": ["correct", "text_format", "reduce"]})).text_kept_pct
+    config["strategies"] = ["correct", "text_format", "reduce"]
+    kept = by_arm(simulate(tmp_path / "a", config)).text_kept_pct
     assert kept["correct"] == kept["text_format"] == 100
     assert 5 < kept["reduce"] < 50
+    assert by_arm(simulate(tmp_path / "b", WEIGHTLESS | {"strategies": ["text_format"]})).text_kept_pct.iloc[0] == 100
 
 
 def test_server_settings_are_compared_beside_strategies(tmp_path):

@@ -18,9 +18,10 @@ def prompt_text(request: Request) -> str:
     return "\n".join(map(transcript, request.messages))
 
 
-def _words(message: Message) -> list[str]:
+def _passages(message: Message) -> list[list[str]]:
+    """Gives the words of a message's text, and those of each of its calls."""
     texts = [text_of(message), *(function["arguments"] for function in functions_of(message))]
-    return _WORD.findall(" ".join(texts))
+    return [_WORD.findall(text) for text in texts]
 
 
 def _runs(words: list[str], length: int) -> list[int]:
@@ -34,20 +35,24 @@ def _words_kept(conversation: Conversation, last_request: Request) -> tuple[int,
     history += last.inputs
     unchanged = {id(message) for message in last_request.messages}
     originals = {id(message) for message in history}
-    other_words = [word for m in last_request.messages if id(m) not in originals for word in _words(m)]
+    other_words = []
+    for message in last_request.messages:
+        if id(message) not in originals:
+            other_words += [word for words in _passages(message) for word in words]
     runs_by_length: dict[int, set[int]] = {}
-    total, kept = 0, 0
-    for message in history:
-        words = _words(message)
-        total += len(words)
-        if id(message) in unchanged or not words:
-            kept += len(words)
-            continue
+
+    def count_kept(words: list[str]) -> int:
         length = min(RUN_WORDS, len(words))
         if length not in runs_by_length:
             runs_by_length[length] = set(_runs(other_words, length))
         starts = [start for start, run in enumerate(_runs(words, length)) if run in runs_by_length[length]]
-        kept += len({start + offset for start in starts for offset in range(length)})
+        return len({start + offset for start in starts for offset in range(length)})
+
+    total, kept = 0, 0
+    for message in history:
+        for words in filter(None, _passages(message)):
+            total += len(words)
+            kept += len(words) if id(message) in unchanged else count_kept(words)
     return total, kept
 
 
