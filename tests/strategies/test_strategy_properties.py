@@ -2,9 +2,13 @@
 
 import asyncio
 import copy
+import subprocess
+import sys
 from random import Random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from prefixbench import Host, Reply, Request, make_strategy
 from prefixbench.core.archive import RECOVERY
@@ -23,6 +27,8 @@ NAMES += [
     "tokenpilot+prewarm",
 ]
 SMALL = {"tail_messages": 2, "trigger_chars": 300, "target_chars": 200, "batch_turns": 1, "turns": 2, "messages": 3}
+# In each step: how many tools the model calls, and how many more messages the user adds.
+STEPS = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 0, 0, 1])), min_size=16, max_size=24)
 
 
 def small(name):
@@ -36,13 +42,13 @@ def small(name):
     return make_strategy(name, **options)
 
 
-def random_turns(seed):
+def random_turns(seed, steps):
     """Parallel calls, reused call ids, null and list content, and runs of user messages."""
     writer = Writer(seed)
     inputs = [user(f"question 0 {writer.prose(20)}")]
-    for number in range(1, 25):
-        if writer.random() < 0.6:
-            ids = [f"call{n}" for n in range(writer.randint(1, 3))]
+    for number, (call_count, extra_questions) in enumerate(steps, 1):
+        if call_count:
+            ids = [f"call{n}" for n in range(call_count)]
             calls = [tool_call(i, "grep", {"pattern": writer.noun()})["tool_calls"][0] for i in ids]
             yield inputs, {"role": "assistant", "content": None, "tool_calls": calls}
             kinds = list(CATEGORIES.values())
@@ -52,7 +58,7 @@ def random_turns(seed):
         else:
             yield inputs, {"role": "assistant", "content": writer.prose(30)}
             inputs = []
-        for extra in range(writer.choice((0, 0, 0, 1) if inputs else (1, 1, 2))):
+        for extra in range(extra_questions + (0 if inputs else 1)):
             text = f"question {number}.{extra} {writer.prose(writer.randint(5, 200))}"
             inputs.append(
                 user(text) if writer.random() < 0.8 else {"role": "user", "content": [{"type": "text", "text": text}]}
@@ -82,12 +88,13 @@ def assert_calls_match_results(messages):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", range(6))
-def test_invariants(name, seed):
+@settings(derandomize=True, database=None, deadline=None, max_examples=6)
+@given(seed=st.integers(0, 2**16), steps=STEPS)
+def test_invariants(name, seed, steps):
     async def play():
         strategy, host = small(name), Host(4000, unreliable_model(Random(seed)), rng=Random(seed))
         history = [{"role": "system", "content": "Be brief.\nSession id: a1b2"}]
-        for inputs, reply in random_turns(seed):
+        for inputs, reply in random_turns(seed, steps):
             history += inputs
             request = Request(list(history), TOOLS)
             before = copy.deepcopy(request)
@@ -106,3 +113,10 @@ def test_invariants(name, seed):
             await strategy.idle(host)
 
     asyncio.run(play())
+
+
+def test_only_the_named_strategy_is_imported():
+    code = "import sys, prefixbench; prefixbench.make_strategy('correct'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    loaded = {name.rpartition(".")[2] for name in modules if name.startswith("prefixbench.strategies.")}
+    assert loaded & {path.partition(":")[0] for path in STRATEGIES.values()} == {"six_modes"}

@@ -11,6 +11,7 @@ from prefixbench.core.requests import Request, ScriptedReply
 from prefixbench.runner.retention import prompt_text
 from prefixbench.runner.session import Session
 from prefixbench.strategies import Host, Strategy
+from prefixbench.strategies.events import EventKind, EventPath
 
 MOST_LOOKUPS = 3  # a re-read can itself come back shortened
 
@@ -48,7 +49,7 @@ def lookup(need: Need, request: Request, host: Host, call_id: str) -> tuple[Mess
     text = prompt_text(request)
     key = next((key for key, original in host.archive.items() if need.detail in original and key in text), None)
     if key and any(tool["function"]["name"] == RECOVERY for tool in request.tools):
-        host.note("lookup", "recovery", None, 0)
+        host.note(EventKind.LOOKUP, EventPath.RECOVERY, None, 0)
         return tool_call(call_id, RECOVERY, {"key": key}), tool_result(call_id, host.archive.recover({"key": key}))
-    host.note("lookup", "re-read", None, 0)
+    host.note(EventKind.LOOKUP, EventPath.RE_READ, None, 0)
     return tool_call(call_id, need.tool, need.arguments), tool_result(call_id, need.output)

@@ -1,60 +1,55 @@
 """Context strategies, chosen by name."""
 
-import inspect
 import json
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
+from typing import Any, NamedTuple
 
 from prefixbench.core.errors import UserError, unknown
 from prefixbench.core.messages import Json
-from prefixbench.strategies import six_modes
-from prefixbench.strategies.base import AsRecorded, Host, Pipeline, Strategy
-from prefixbench.strategies.baselines import KeepLastN, Summary
-from prefixbench.strategies.cold_compaction import ColdCompaction, LcmCompaction
-from prefixbench.strategies.evict import Evict
-from prefixbench.strategies.idle_compaction import IdleCompaction
-from prefixbench.strategies.prewarm import Prewarm
-from prefixbench.strategies.reduce import Reduce
-from prefixbench.strategies.stabilize import Stabilize
-from prefixbench.strategies.warm_compaction import WarmCompaction
+from prefixbench.strategies.base import Host, Pipeline, Strategy
+from prefixbench.strategies.options import checked_options, option_types
 
 __all__ = ["COMBINATIONS", "STRATEGIES", "Host", "Strategy", "StrategySpec", "make_strategy", "with_option"]
 
-Factory = Callable[..., Strategy]
 Entry = str | dict[str, Json | None]  # an item of a config's `strategies`
 
-STRATEGIES: dict[str, Factory] = {
-    "as_recorded": AsRecorded,
-    "correct": six_modes.Correct,
-    "dynamic_system": six_modes.DynamicSystem,
-    "shuffled_tools": six_modes.ShuffledTools,
-    "dynamic_profile": six_modes.DynamicProfile,
-    "sliding_window": six_modes.SlidingWindow,
-    "text_format": six_modes.TextFormat,
-    "stabilize": Stabilize,
-    "reduce": Reduce,
-    "evict": Evict,
-    "keep_last_n": KeepLastN,
-    "summary": Summary,
-    "warm_compaction": WarmCompaction,
-    "warm_bypassed": partial(WarmCompaction, cache="bypass"),
-    "warm_wrong_slot": partial(WarmCompaction, cache="wrong_slot"),
-    "cold_compaction": ColdCompaction,
-    "lcm_compaction": LcmCompaction,
-    "idle_compaction": IdleCompaction,
-    "log_values": partial(Stabilize, values_at="log"),
-    "prewarm": Prewarm,
+# Where each strategy is, inside this package. A module is imported only when one of its strategies is named.
+STRATEGIES = {
+    "as_recorded": "as_recorded:AsRecorded",
+    "correct": "six_modes:Correct",
+    "dynamic_system": "six_modes:DynamicSystem",
+    "shuffled_tools": "six_modes:ShuffledTools",
+    "dynamic_profile": "six_modes:DynamicProfile",
+    "sliding_window": "six_modes:SlidingWindow",
+    "text_format": "six_modes:TextFormat",
+    "stabilize": "stabilize:Stabilize",
+    "reduce": "reduce:Reduce",
+    "evict": "evict:Evict",
+    "keep_last_n": "baselines:KeepLastN",
+    "summary": "baselines:Summary",
+    "warm_compaction": "warm_compaction:WarmCompaction",
+    "warm_bypassed": "warm_compaction:WarmBypassed",
+    "warm_wrong_slot": "warm_compaction:WarmWrongSlot",
+    "cold_compaction": "cold_compaction:ColdCompaction",
+    "lcm_compaction": "cold_compaction:LcmCompaction",
+    "idle_compaction": "idle_compaction:IdleCompaction",
+    "log_values": "stabilize:LogValues",
+    "prewarm": "prewarm:Prewarm",
 }
 COMBINATIONS = {
     "tokenpilot": ("reduce", "evict", "stabilize"),
     "keepwarm": ("reduce", "idle_compaction", "log_values", "prewarm"),
 }
+
+
+class Part(NamedTuple):
+    """One of the strategies in `a+b`, with the options that it takes."""
+
+    strategy: type[Strategy]
+    options: Json
 
 
 @dataclass(frozen=True)
@@ -63,26 +58,26 @@ class StrategySpec:
 
     name: str
     label: str
-    parts: tuple[tuple[Factory, Json], ...]
+    parts: tuple[Part, ...]
 
     @classmethod
     def parse(cls, entry: Entry) -> "StrategySpec":
         name, options = _unpack(entry)
         label = options.pop("label", None)
-        factories = [_factory(part) for part in _parts(name)]
-        known = [option for factory in factories for option in _parameters(factory)]
+        classes = [_strategy_class(part) for part in _part_names(name)]
+        known = [option for strategy in classes for option in option_types(strategy)]
         for option in options:
             if option not in known:
                 raise unknown(f"option of {name}", option, known)
-        shown = ",".join(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items())
-        parts = tuple((factory, _checked(name, factory, options)) for factory in factories)
-        return cls(name, str(label or (f"{name}({shown})" if shown else name)), parts)
+        parts = tuple(Part(strategy, checked_options(name, strategy, options)) for strategy in classes)
+        return cls(name, str(label or _default_label(name, options)), parts)
 
     def build(self) -> Strategy:
-        parts = [factory(**options) for factory, options in self.parts if factory is not Prewarm]
-        if len(parts) < len(self.parts):  # wherever it is named, it rehearses all the others
-            return Prewarm(*parts)
-        return Pipeline(*parts) if len(parts) > 1 else parts[0]
+        built = [part.strategy(**part.options) for part in self.parts if not part.strategy.wraps_others]
+        for part in self.parts:
+            if part.strategy.wraps_others:
+                return part.strategy(*built)
+        return Pipeline(*built) if len(built) > 1 else built[0]
 
 
 def make_strategy(name: str, **options: Any) -> Strategy:
@@ -97,8 +92,11 @@ def with_option(entries: Sequence[Entry], key: str, value: Any) -> list[Entry]:
     known: list[str] = []
     for entry in entries:
         name, options = _unpack(entry)
-        parts = [part for given in name.split("+") for part in _parts(given) if target in ("", given, part)]
-        accepted = [parameter for part in parts for parameter in _parameters(_factory(part))]
+        accepted: list[str] = []
+        for given in name.split("+"):
+            for part in _part_names(given):
+                if target in ("", given, part):
+                    accepted += option_types(_strategy_class(part))
         known += accepted
         label = StrategySpec.parse(entry).label
         changed.append({name: {**options, option: value, "label": label}} if option in accepted else entry)
@@ -115,13 +113,21 @@ def _unpack(entry: Entry) -> tuple[str, Json]:
     return "+".join(part if "." in part else part.lower() for part in parts), dict(options or {})
 
 
-def _parts(name: str) -> list[str]:
+def _default_label(name: str, options: Json) -> str:
+    shown = []
+    for option, value in options.items():
+        shown.append(f"{option}={value if isinstance(value, str) else json.dumps(value)}")
+    return f"{name}({','.join(shown)})" if shown else name
+
+
+def _part_names(name: str) -> list[str]:
     return [part for given in name.split("+") for part in COMBINATIONS.get(given, [given])]
 
 
-def _factory(name: str) -> Factory:
+def _strategy_class(name: str) -> type[Strategy]:
     if name in STRATEGIES:
-        return STRATEGIES[name]
+        ours: type[Strategy] = pkgutil.resolve_name(f"{__name__}.{STRATEGIES[name]}")
+        return ours
     if "." not in name:
         raise unknown("strategy", name, [*STRATEGIES, *COMBINATIONS])
     if "" not in sys.path:
@@ -133,22 +139,3 @@ def _factory(name: str) -> Factory:
     if not (isinstance(found, type) and issubclass(found, Strategy)):
         raise UserError(f"'{name}' is not a strategy: derive it from prefixbench.Strategy.")
     return found
-
-
-def _parameters(factory: Factory) -> dict[str, inspect.Parameter]:
-    found = inspect.signature(factory, eval_str=True).parameters
-    return {name: each for name, each in found.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
-
-
-def _checked(name: str, factory: Factory, options: Json) -> Json:
-    checked = {}
-    for option, parameter in _parameters(factory).items():
-        if option in options:
-            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            try:
-                checked[option] = TypeAdapter(annotation).validate_python(options[option])
-            except ValidationError as error:
-                raise UserError(f"In option '{option}' of {name}: {error.errors()[0]['msg']}.") from None
-        elif parameter.default is parameter.empty:
-            raise UserError(f"The strategy {name} needs the option '{option}'.")
-    return checked

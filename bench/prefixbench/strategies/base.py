@@ -12,6 +12,7 @@ from prefixbench.core.archive import Archive
 from prefixbench.core.estimate import message_tokens
 from prefixbench.core.messages import Message
 from prefixbench.core.requests import Kind, Reply, Request
+from prefixbench.strategies.events import EventKind, EventPath
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -31,7 +32,7 @@ class Host:
     count: Callable[[Message], int] = message_tokens
     archive: Archive = field(default_factory=Archive)
     # Records an event: its kind, the path taken, the reason for a fallback, and the tokens freed.
-    note: Callable[[str, str, str | None, int], None] = lambda *_: None
+    note: Callable[[EventKind, EventPath, str | None, int], None] = lambda *_: None
 
     @property
     def reply_tokens(self) -> int:
@@ -46,6 +47,7 @@ class Strategy:
     needs_second_slot = False
     mends_agent = False  # on a log, it starts from the whole history, not from what the agent really sent
     is_control = False  # it is meant to change nothing
+    wraps_others = False  # wherever it is named in `a+b`, it is built around all the other parts
 
     async def prepare(self, request: Request, host: Host) -> Request:
         """`request` holds the whole history, as the strategies to the left have changed it."""
@@ -58,17 +60,14 @@ class Strategy:
         """Runs during a pause, and is cancelled when the next turn is due."""
 
 
-class AsRecorded(Strategy):
-    """Sends a log's own requests. On a generated workload, it is `correct`."""
-
-    is_control = True
-
-
 class Pipeline(Strategy):
+    """Applies its parts from left to right."""
+
     def __init__(self, *parts: Strategy) -> None:
         self.parts = parts
-        for trait in ("needs_rendered_tools", "needs_second_slot", "mends_agent"):
-            setattr(self, trait, any(getattr(part, trait) for part in parts))
+        self.needs_rendered_tools = any(part.needs_rendered_tools for part in parts)
+        self.needs_second_slot = any(part.needs_second_slot for part in parts)
+        self.mends_agent = any(part.mends_agent for part in parts)
 
     async def prepare(self, request: Request, host: Host) -> Request:
         for part in self.parts:

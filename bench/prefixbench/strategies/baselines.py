@@ -15,6 +15,7 @@ from prefixbench.core.messages import (
 )
 from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Share, Strategy
+from prefixbench.strategies.events import EventKind, EventPath, Fault
 from prefixbench.strategies.reducers import head_and_tail
 from prefixbench.strategies.six_modes import window
 
@@ -64,7 +65,10 @@ class Summary(KeepLastN):
             messages = [system_message(SUMMARY_INSTRUCTION), user(text)]
             reply = await host.ask(Request(messages, (), host.reply_tokens, fixed_length=False), "summary")
             written = "" if reply.error else text_of(reply.message).strip()
-            self._summary = [user(f"Summary of earlier turns:\n{written}")] if written else []
-            path = "keep_last_n" if not written else "scripted" if reply.scripted else "cold"
-            host.note("compaction", path, None if written else "no_summary", 0)
+            if written:
+                self._summary = [user(f"Summary of earlier turns:\n{written}")]
+                host.note(EventKind.COMPACTION, EventPath.SCRIPTED if reply.scripted else EventPath.COLD, None, 0)
+            else:
+                self._summary = []
+                host.note(EventKind.COMPACTION, EventPath.KEEP_LAST_N, Fault.NO_SUMMARY, 0)
         return self._summary or []

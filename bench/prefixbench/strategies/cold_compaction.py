@@ -17,6 +17,7 @@ from prefixbench.strategies.compaction import (
     tail_start,
     with_newest_user,
 )
+from prefixbench.strategies.events import EventPath, Fault, WrittenSummary
 from prefixbench.strategies.reducers import head_and_tail
 
 HEAD_MESSAGES = 3
@@ -25,6 +26,7 @@ SECTIONS = (
     "Task in hand, Aim, Constraints, Actions taken, State now, Under way, Obstacles, Decisions, "
     "Questions answered, Questions open, Files, Work left, Values to keep"
 )
+MOST_OUTPUT_CHARS = 200
 FAN_IN = 4
 TRUNCATED_CHARS = 2048
 
@@ -37,6 +39,12 @@ async def _summarise(instruction: str, text: str, max_tokens: int, host: Host) -
 
 def _summary_message(text: str) -> Message:
     return user(f"{SUMMARY_START}\n{text.strip()}\n{SUMMARY_END}")
+
+
+def _without_long_output(message: Message) -> Message:
+    if message["role"] == "tool" and len(text_of(message)) > MOST_OUTPUT_CHARS:
+        return {**message, "content": "[output removed]"}
+    return message
 
 
 @dataclass
@@ -62,9 +70,7 @@ class ColdCompaction(Compaction):
         middle = history[start:end]
         if all(map(is_summary, middle)):
             return None
-        cleared: list[Message] = [
-            {**m, "content": "[output removed]"} if m["role"] == "tool" and len(text_of(m)) > 200 else m for m in middle
-        ]
+        cleared = [_without_long_output(message) for message in middle]
         text = "\n".join(transcript(m) if is_summary(m) else clipped(m, 4000, 1500, 1200) for m in cleared)
         target = min(max(2000, sum(map(host.count, middle)) // 5), host.context_tokens // 20, 10_000)
         instruction = (
@@ -73,10 +79,10 @@ class ColdCompaction(Compaction):
         )
         reply = await _summarise(instruction, text, max(2 * target, host.reply_tokens), host)
         if reply.error or not text_of(reply.message).strip():
-            return Outcome(None, "failed", "provider_error" if reply.error else "content_required")
+            return Outcome(None, EventPath.FAILED, Fault.PROVIDER_ERROR if reply.error else Fault.CONTENT_REQUIRED)
         self._compacted = True
         kept = [*history[:start], _summary_message(text_of(reply.message)), *with_newest_user(middle, history[end:])]
-        return Outcome(kept, "scripted" if reply.scripted else "cold")
+        return Outcome(kept, EventPath.SCRIPTED if reply.scripted else EventPath.COLD)
 
 
 @dataclass
@@ -95,27 +101,26 @@ class LcmCompaction(Compaction):
             return None
         for message in source:
             host.archive.put(transcript(message))
-        text, path, reason = await self._escalate(source, host)
-        summaries.append(_summary_message(text))
+        written = await self._escalate(source, host)
+        summaries.append(_summary_message(written.text))
         if len(summaries) >= FAN_IN:
-            text, path, reason = await self._escalate(summaries, host)
-            summaries = [_summary_message(text)]
-        return Outcome([*summaries, *tail], path, reason)
+            written = await self._escalate(summaries, host)
+            summaries = [_summary_message(written.text)]
+        return Outcome([*summaries, *tail], written.path, written.reason)
 
-    async def _escalate(self, source: list[Message], host: Host) -> tuple[str, str, str | None]:
+    async def _escalate(self, source: list[Message], host: Host) -> WrittenSummary:
         """Prose, then bullets at half the size, then plain cutting: the first that is shorter than the source."""
         tokens = sum(map(host.count, source))
         text = "\n".join(transcript(m) if is_summary(m) else clipped(m, 2000, 800, 400) for m in source)
         target = min(max(2000, tokens // 5), 12_000, host.context_tokens // 16)
-        for form, size, path in (("prose", target, "cold"), ("bullet points", target // 2, "bullets")):
+        reason = None
+        for form, size, path in (("prose", target, EventPath.COLD), ("bullet points", target // 2, EventPath.BULLETS)):
             instruction = (
                 f"Condense this conversation into about {size} tokens of {form}. Keep decisions and exact values."
             )
             reply = await _summarise(instruction, text, 2 * size, host)
             if not reply.error and text_of(reply.message).strip() and host.count(reply.message) < tokens:
-                return (
-                    text_of(reply.message),
-                    "scripted" if reply.scripted else path,
-                    None if path == "cold" else "not_shorter",
-                )
-        return head_and_tail(text, TRUNCATED_CHARS // 2, TRUNCATED_CHARS // 2), "truncated", "not_shorter"
+                return WrittenSummary(text_of(reply.message), EventPath.SCRIPTED if reply.scripted else path, reason)
+            reason = Fault.NOT_SHORTER
+        cut = head_and_tail(text, TRUNCATED_CHARS // 2, TRUNCATED_CHARS // 2)
+        return WrittenSummary(cut, EventPath.TRUNCATED, reason)

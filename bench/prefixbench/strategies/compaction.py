@@ -9,13 +9,14 @@ from prefixbench.core.estimate import tools_tokens
 from prefixbench.core.messages import Message, functions_of, split_system, text_of
 from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Share, Strategy
+from prefixbench.strategies.events import EventKind, EventPath
 from prefixbench.strategies.reducers import head_and_tail
 
 
 @dataclass(frozen=True)
 class Outcome:
     history: list[Message] | None  # None leaves it as it was
-    path: str
+    path: EventPath
     reason: str | None = None
 
 
@@ -52,14 +53,13 @@ class Compaction(Strategy):
         try:
             outcome = await self.compact(view, host)
         except asyncio.CancelledError:
-            host.note("compaction", "cancelled", None, 0)
+            host.note(EventKind.COMPACTION, EventPath.CANCELLED, None, 0)
             raise
         if outcome is None:
             return view
         shorter = outcome.history or view
-        host.note(
-            "compaction", outcome.path, outcome.reason, sum(map(host.count, view)) - sum(map(host.count, shorter))
-        )
+        freed_tokens = sum(map(host.count, view)) - sum(map(host.count, shorter))
+        host.note(EventKind.COMPACTION, outcome.path, outcome.reason, freed_tokens)
         # The newest message is in every tail, and a strategy to the left may still change it.
         self._covered, self._replacement = history[:-1], shorter[:-1]
         return shorter
@@ -85,7 +85,8 @@ def with_newest_user(older: list[Message], tail: list[Message]) -> list[Message]
     """The tail, led by the newest real user message if it has none."""
     if any(message["role"] == "user" for message in tail):
         return tail
-    return [*[message for message in older if is_real_user(message)][-1:], *tail]
+    from_user = [message for message in older if is_real_user(message)]
+    return [*from_user[-1:], *tail]
 
 
 SUMMARY_START, SUMMARY_END = "[[earlier conversation, summarised]]", "[[end of summary]]"

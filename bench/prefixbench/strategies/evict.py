@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from prefixbench.core.messages import Message, functions_of, path_of, split_system, text_of, transcript
 from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host, Strategy
+from prefixbench.strategies.events import EventKind, EventPath, TaskCheck
 from prefixbench.strategies.lifecycle import Task, Turns, estimate, update_by_rule
 
 LEAST_EVICTED_CHARS = 256
@@ -39,36 +40,36 @@ class Evict(Strategy):
         return replace(request, messages=[*system, *kept])
 
     async def _check(self, turns: Turns, host: Host) -> None:
-        path, reason = "rule", None
+        check = TaskCheck(EventPath.RULE)
         if self.estimator == "model":
-            path, reason = await estimate(self.tasks, turns, len(self._checked), host)
-        if path in ("rule", "scripted"):
+            check = await estimate(self.tasks, turns, len(self._checked), host)
+        by_rule = check.path in (EventPath.RULE, EventPath.SCRIPTED)
+        if by_rule:
             update_by_rule(self.tasks, turns, len(self._checked))
         self._checked = turns[:-1]
         finished = [task for task in self.tasks.values() if task.state in ("completed", "evictable")]
         for task in finished:
             if self.signal != "residual_utility":
                 task.state = "completed" if self._still_useful(task, turns) else "evictable"
-            elif path in ("rule", "scripted") and task is not finished[-1]:  # the newest completed task stays
+            elif by_rule and task is not finished[-1]:  # the newest completed task stays
                 task.state = "evictable"
         freed = sum(self._evict(task, turns, host) for task in finished if task.state == "evictable")
-        host.note("eviction", path, reason, freed)
+        host.note(EventKind.EVICTION, check.path, check.reason, freed)
 
     def _still_useful(self, task: Task, turns: Turns) -> bool:
         recent = range(max(0, len(turns) - RECENT_TURNS), len(turns))
         if self.signal == "none":
             return False
-        marks = [
-            {mark for n in numbers for mark in _marks(n, turns[n], self.signal)} for numbers in (task.turns, recent)
-        ]
-        return bool(marks[0] & marks[1])
+        own_marks = {mark for number in task.turns for mark in _marks(number, turns[number], self.signal)}
+        return any(own_marks & _marks(number, turns[number], self.signal) for number in recent)
 
     def _evict(self, task: Task, turns: Turns, host: Host) -> int:
         """Gives the tokens freed. A turn that another task shares stays, as does the one in progress."""
         shared = {number for other in self.tasks.values() if other is not task for number in other.turns}
         numbers = sorted(task.turns - shared - set(self._evicted) - {len(turns) - 1})
         messages = [message for number in numbers for message in turns[number]]
-        if len(text := "\n".join(map(transcript, messages))) < LEAST_EVICTED_CHARS:
+        text = "\n".join(map(transcript, messages))
+        if len(text) < LEAST_EVICTED_CHARS:
             return 0
         host.archive.put(text)
         self._evicted |= {number: [] for number in numbers}
@@ -80,17 +81,22 @@ class Evict(Strategy):
 
 def user_turns(history: list[Message]) -> Turns:
     """Here a turn begins at a user message, not at each model call."""
-    starts = [i for i, m in enumerate(history) if i == 0 or (m["role"] == "user" != history[i - 1]["role"])]
-    return [history[start:end] for start, end in zip(starts, [*starts[1:], len(history)], strict=False)]
+    turns: Turns = []
+    for message in history:
+        if not turns or (message["role"] == "user" and turns[-1][-1]["role"] != "user"):
+            turns.append([])
+        turns[-1].append(message)
+    return turns
 
 
 def _marks(number: int, turn: list[Message], signal: Signal) -> set[object]:
     """What a turn can have in common with the recent ones."""
     functions = [function for message in turn for function in functions_of(message)]
     if signal == "files":
-        return {path for function in functions if (path := path_of(function))}
+        return {path_of(function) for function in functions if path_of(function)}
     if signal == "tools":
         return {function["name"] for function in functions}
     if signal == "category":
-        return set(_TAG.findall(text_of(turn[0])[:200])[:1] or [function["name"] for function in functions[:1]])
+        tag = _TAG.search(text_of(turn[0])[:200])
+        return {tag[1]} if tag else {function["name"] for function in functions[:1]}
     return {number}

@@ -6,6 +6,7 @@ from collections import Counter
 from prefixbench.core.messages import Message, functions_of, text_of
 from prefixbench.core.requests import Reply
 from prefixbench.strategies.compaction import SUMMARY_END, SUMMARY_START
+from prefixbench.strategies.events import Fault
 
 HEADINGS = ("Goal", "User instructions", "Current state", "Key facts", "Next step")
 REQUIRED = ("Goal", "Current state", "Next step")
@@ -32,28 +33,28 @@ def note_of(reply: Reply) -> str:
     return _THINKING.sub("", text_of(reply.message)).strip()
 
 
-def rejection(reply: Reply) -> str | None:
+def rejection(reply: Reply) -> Fault | None:
     """Why this reply cannot be the note. Its facts are not checked."""
     if reply.error:
-        return "provider_error"
+        return Fault.PROVIDER_ERROR
     note = note_of(reply)
     preamble, *parts = _HEADING.split(note)
     found = [heading.capitalize() for heading in parts[::2]]
     bodies = dict(zip(found, parts[1::2], strict=True))
     faults = {
-        "finish_not_stop": reply.finish_reason not in ("stop", "tool_calls"),
-        "tool_call": reply.message.get("tool_calls"),
-        "refusal": reply.message.get("refusal"),
-        "content_required": not note,
-        "byte_bound": len(note.encode()) > MOST_BYTES,
-        "carrier_marker": SUMMARY_START in note or SUMMARY_END in note,
-        "heading_missing": len(bodies) < len(HEADINGS),
-        "heading_repeated": len(found) > len(bodies),
-        "heading_order": tuple(found) != HEADINGS,
-        "heading_preamble": preamble.strip(),
-        "section_empty": not all(bodies.get(heading, "").strip() for heading in REQUIRED),
+        Fault.NOTE_CUT_OFF: reply.finish_reason not in ("stop", "tool_calls"),
+        Fault.NOTE_CALLS_TOOL: reply.message.get("tool_calls"),
+        Fault.NOTE_REFUSED: reply.message.get("refusal"),
+        Fault.NOTE_EMPTY: not note,
+        Fault.NOTE_TOO_LONG: len(note.encode()) > MOST_BYTES,
+        Fault.NOTE_HAS_MARKER: SUMMARY_START in note or SUMMARY_END in note,
+        Fault.HEADING_MISSING: len(bodies) < len(HEADINGS),
+        Fault.HEADING_REPEATED: len(found) > len(bodies),
+        Fault.HEADING_ORDER: tuple(found) != HEADINGS,
+        Fault.TEXT_BEFORE_HEADINGS: preamble.strip(),
+        Fault.SECTION_EMPTY: not all(bodies.get(heading, "").strip() for heading in REQUIRED),
     }
-    return next((f"gate:{name}" for name, fault in faults.items() if fault), None)
+    return next((fault for fault, is_found in faults.items() if is_found), None)
 
 
 def quoted(text: str) -> str:

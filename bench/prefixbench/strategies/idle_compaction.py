@@ -3,6 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from prefixbench.core.archive import RECOVERY, Archive
 from prefixbench.core.estimate import request_tokens
@@ -10,11 +11,19 @@ from prefixbench.core.messages import Message, split_system, text_of, user, with
 from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host
 from prefixbench.strategies.compaction import Outcome, tail_start
+from prefixbench.strategies.events import EventPath, Fault
 from prefixbench.strategies.warm_compaction import WarmCompaction
 
 GROWTH_MARGIN = 1.25
 LEAST_FREED_SHARE = 0.35  # of the history; a smaller step would soon be followed by another rewrite
 _KEY = re.compile(r'key "(\w+)"\.\]\Z')
+
+
+class Awaited(Enum):
+    """Whom a pause waits for."""
+
+    TOOL = auto()
+    USER = auto()
 
 
 @dataclass
@@ -25,8 +34,8 @@ class IdleCompaction(WarmCompaction):
     _tokens: int = field(default=0, init=False)
     _tokens_at_pause: int | None = field(default=None, init=False)
     _most_growth_tokens: int = field(default=0, init=False)  # from one pause to the next
-    _awaited: str | None = field(default=None, init=False)  # during a pause: a tool or the user
-    _too_short: set[str] = field(default_factory=set, init=False)  # whose pauses have cut a handoff off
+    _awaited: Awaited | None = field(default=None, init=False)  # set during a pause
+    _too_short: set[Awaited] = field(default_factory=set, init=False)  # whose pauses have cut a handoff off
 
     async def prepare(self, request: Request, host: Host) -> Request:
         self._history = split_system(request.messages)[1]
@@ -35,11 +44,12 @@ class IdleCompaction(WarmCompaction):
         return request
 
     async def idle(self, host: Host) -> None:
-        if self._capture is None or self._capture[0] is not self._shown:
+        if self._capture is None or self._capture.shown is not self._shown:
             return
-        awaited = "tool" if self._capture[2].message.get("tool_calls") else "user"
+        awaited = Awaited.TOOL if self._capture.reply.message.get("tool_calls") else Awaited.USER
         growth = self._tokens - (self._tokens_at_pause or self._tokens)
-        self._tokens_at_pause, self._most_growth_tokens = self._tokens, max(self._most_growth_tokens, growth)
+        self._tokens_at_pause = self._tokens
+        self._most_growth_tokens = max(self._most_growth_tokens, growth)
         if self._tokens + GROWTH_MARGIN * self._most_growth_tokens < self.threshold * host.context_tokens:
             return
         self._awaited = awaited
@@ -53,25 +63,26 @@ class IdleCompaction(WarmCompaction):
         self._tokens_at_pause -= sum(map(host.count, self._shown)) - sum(map(host.count, shorter))
 
     def _tail_budget(self, host: Host) -> int:
-        return super()._tail_budget(host) // (1 if self.tail_tokens else 2)  # for a larger step
+        budget = super()._tail_budget(host)
+        return budget if self.tail_tokens else budget // 2  # a shorter tail makes a larger step
 
     async def compact(self, history: list[Message], host: Host) -> Outcome | None:
         start = tail_start(history, host, self._tail_budget(host))
         shorter = [*(_archived(message, host) for message in history[:start]), *history[start:]]
         tokens = sum(map(host.count, history))
         if tokens - sum(map(host.count, shorter)) >= LEAST_FREED_SHARE * tokens:
-            return Outcome(shorter, "archived")
+            return Outcome(shorter, EventPath.ARCHIVED)
         # Ahead of need, a handoff is written only if it pays, and if such pauses have not cut one off before.
         pays = sum(map(host.count, history[:start])) - host.reply_tokens / 2 >= LEAST_FREED_SHARE * tokens
         if self._awaited and (self._awaited in self._too_short or not pays):
             return None
         return await super().compact(history, host)
 
-    def _warm_request(self, history: list[Message], instruction: str, host: Host) -> Request | str:
-        if self._capture is None or history is not self._capture[0]:
+    def _warm_request(self, history: list[Message], instruction: str, host: Host) -> Request | Fault:
+        if self._capture is None or history is not self._capture.shown:
             return super()._warm_request(history, instruction, host)
         # In a pause, the last reply may be a call with no result yet, so the note covers what came before it.
-        _, sent, reply = self._capture
+        sent, reply = self._capture.sent, self._capture.reply
         *earlier, last = sent.messages
         ending = [with_text(last, after=f"\n\n{instruction}")] if last["role"] == "user" else [last, user(instruction)]
         return self._fitting(sent, reply, [*earlier, *ending], host)
@@ -83,7 +94,8 @@ def _archived(message: Message, host: Host) -> Message:
         return without_reasoning(message)
     shortened = _KEY.search(text[-40:])
     key = shortened[1] if shortened and shortened[1] in host.archive else Archive().put(text)
-    if len(stub := f'[Removed: call {RECOVERY} with key "{key}".]') >= len(text):
+    stub = f'[Removed: call {RECOVERY} with key "{key}".]'
+    if len(stub) >= len(text):
         return message
     host.archive.setdefault(key, text)
     return {**message, "content": stub}

@@ -15,6 +15,7 @@ from prefixbench.core.messages import (
 )
 from prefixbench.core.requests import Request
 from prefixbench.strategies.base import Host
+from prefixbench.strategies.events import EventPath, Fault, TaskCheck
 from prefixbench.strategies.reducers import head_and_tail
 
 State = Literal["active", "blocked", "completed", "evictable"]
@@ -59,7 +60,7 @@ def update_by_rule(tasks: dict[str, Task], turns: Turns, start: int) -> None:
             task.state, task.evidence = "completed", [answer[:200]]
 
 
-async def estimate(tasks: dict[str, Task], turns: Turns, start: int, host: Host) -> tuple[str, str | None]:
+async def estimate(tasks: dict[str, Task], turns: Turns, start: int, host: Host) -> TaskCheck:
     """Updates the tasks from the model's reply. Gives the path taken, and what was wrong with the reply."""
     live = {name: task for name, task in tasks.items() if task.state != "evictable"}
     unfinished = {number for task in live.values() if task.state != "completed" for number in task.turns}
@@ -75,15 +76,15 @@ async def estimate(tasks: dict[str, Task], turns: Turns, start: int, host: Host)
     messages = [system_message(INSTRUCTION), user(json.dumps(view, ensure_ascii=False))]
     reply = await host.ask(Request(messages, (), REPLY_TOKENS, fixed_length=False, json_reply=True), "estimator")
     if reply.error:
-        return "failed", "provider_error"
+        return TaskCheck(EventPath.FAILED, Fault.PROVIDER_ERROR)
     if reply.scripted:
-        return "scripted", None
+        return TaskCheck(EventPath.SCRIPTED)
     try:
         updates = list(json.loads(text_of(reply.message))["updates"])
     except (ValueError, KeyError, TypeError):
-        return "failed", "invalid_json"
+        return TaskCheck(EventPath.FAILED, Fault.INVALID_JSON)
     rejected = sum(not _apply(update, tasks, len(turns)) for update in updates)
-    return "model", f"{rejected} of {len(updates)} updates rejected" if rejected else None
+    return TaskCheck(EventPath.MODEL, f"{rejected} of {len(updates)} updates rejected" if rejected else None)
 
 
 def _digest(turn: list[Message]) -> str:

@@ -21,6 +21,8 @@ async def _no_requests(request: Request, kind: Kind) -> Reply:
 class Prewarm(Pipeline):
     """Asks a copy of the other parts what they would send next, and sends that up to the last reply."""
 
+    wraps_others = True
+
     def __init__(self, *parts: Strategy) -> None:
         super().__init__(*parts)
         self._given = Request(())
@@ -50,7 +52,8 @@ class Prewarm(Pipeline):
             await host.ask(replace(guess, messages=known).generating(1), "prewarm")
 
     async def _guess(self, reply: Reply, host: Host) -> Request:
-        unknown = [tool_result(call["id"], "?") for call in reply.message.get("tool_calls") or ()] or [user("?")]
+        calls = reply.message.get("tool_calls")
+        unknown = [tool_result(call["id"], "?") for call in calls] if calls else [user("?")]
         request = replace(self._given, messages=[*self._given.messages, reply.message, *unknown])
         rehearsal = replace(host, ask=_no_requests, rng=Random(0), archive=Archive(), note=lambda *_: None)
         return await copy.deepcopy(Pipeline(*self.parts)).prepare(request, rehearsal)

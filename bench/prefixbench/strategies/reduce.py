@@ -33,7 +33,10 @@ class Reduce(Strategy):
         for index, message in enumerate(messages):
             for call in message.get("tool_calls") or ():
                 calls[call["id"]] = call["function"]
-            if message["role"] != "tool" or len(text := text_of(message)) < min(LEAST_REPEAT_CHARS, self._limits[0]):
+            if message["role"] != "tool":
+                continue
+            text = text_of(message)
+            if len(text) < min(LEAST_REPEAT_CHARS, self._limits[0]):
                 continue
             function = calls.get(message.get("tool_call_id", ""), FunctionCall(name="", arguments=""))
             read = function["name"], function["arguments"], text

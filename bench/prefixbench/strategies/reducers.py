@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from enum import StrEnum, auto
 from html.parser import HTMLParser
 from typing import Any
 
@@ -27,43 +28,62 @@ _OUTLINE = re.compile(r"#{1,6} |\s*(?:[-*+]|\d+\.) ")
 _NUMBERED = re.compile(r"\s*\d+[\t:|→]")
 
 
-def classify(text: str, path: str = "") -> str:
+class OutputKind(StrEnum):
+    BLOB = auto()
+    JSON = auto()
+    CODE = auto()
+    LOG = auto()
+    MARKDOWN = auto()
+    HTML = auto()
+    DIFF = auto()
+    SEARCH = auto()
+    PLAIN = auto()
+
+
+def classify(text: str, path: str = "") -> OutputKind:
     lines = [line[:300] for line in text.split("\n", SNIFFED_LINES)[:SNIFFED_LINES] if line.strip()]
 
     def share(matches: Callable[[str], object]) -> float:
         return sum(1 for line in lines if matches(line)) / max(1, len(lines))
 
     if _BLOB.fullmatch(text.strip()):
-        return "blob"
+        return OutputKind.BLOB
     if _parsed(text) is not None:
-        return "json"
-    by_suffix = {"code": CODE_SUFFIXES, "log": (".log",), "markdown": (".md",), "html": (".html", ".htm")}
+        return OutputKind.JSON
+    by_suffix: dict[OutputKind, tuple[str, ...]] = {
+        OutputKind.CODE: CODE_SUFFIXES,
+        OutputKind.LOG: (".log",),
+        OutputKind.MARKDOWN: (".md",),
+        OutputKind.HTML: (".html", ".htm"),
+    }
     by_content = {
-        "html": _HTML.match(text),
-        "diff": share(lambda line: line.startswith("@@ ")) and share(lambda line: line.startswith("+++ ")),
-        "search": share(_HIT.match) > 0.6,
-        "log": share(_LOG.search) > 0.3,
-        "code": share(_SIGNATURE.match) + share(_IMPORT.match) > 0.05,
-        "markdown": share(lambda line: line.startswith("#")) and share(_OUTLINE.match) > 0.1,
+        OutputKind.HTML: _HTML.match(text),
+        OutputKind.DIFF: share(lambda line: line.startswith("@@ ")) and share(lambda line: line.startswith("+++ ")),
+        OutputKind.SEARCH: share(_HIT.match) > 0.6,
+        OutputKind.LOG: share(_LOG.search) > 0.3,
+        OutputKind.CODE: share(_SIGNATURE.match) + share(_IMPORT.match) > 0.05,
+        OutputKind.MARKDOWN: share(lambda line: line.startswith("#")) and share(_OUTLINE.match) > 0.1,
     }
     named = [kind for kind, suffixes in by_suffix.items() if path.endswith(suffixes)]
     found = [kind for kind, matches in by_content.items() if matches]
-    return next(iter([kind for kind in found if kind in ("diff", "search")] + named + found), "plain")
+    about_files = [kind for kind in found if kind in (OutputKind.DIFF, OutputKind.SEARCH)]  # whatever their suffix
+    candidates = [*about_files, *named, *found]
+    return candidates[0] if candidates else OutputKind.PLAIN
 
 
 def reduced(text: str, target_chars: int, path: str = "") -> str:
     """The target decides how far to go, but does not cap the result."""
     kind = classify(text, path)
-    if kind == "blob":
+    if kind == OutputKind.BLOB:
         return f"[{len(text)} characters of encoded data, starting {text[:96]}]"
-    if kind == "json":
+    if kind == OutputKind.JSON:
         return _json(text, max(700, int(0.8 * target_chars)) if target_chars >= 700 else target_chars)
-    if kind == "html":
+    if kind == OutputKind.HTML:
         text = _slim_html(text)
         if len(text) <= target_chars:
             return text
     lines = text.split("\n")
-    if kind == "code" and len(lines) <= 160 and len(text) <= 9000 and all(map(_NUMBERED.match, lines[:3])):
+    if kind == OutputKind.CODE and len(lines) <= 160 and len(text) <= 9000 and all(map(_NUMBERED.match, lines[:3])):
         return text  # an excerpt that the model chose
     return _keep(lines, _CHOOSERS.get(kind, _edges)(lines))
 
@@ -138,12 +158,12 @@ def _diff(lines: list[str]) -> list[int]:
     return [index for file in sorted(files, key=len, reverse=True)[:FILES_KEPT] for index in file[:5]]
 
 
-_CHOOSERS: dict[str, Callable[[list[str]], list[int]]] = {
-    "log": _log,
-    "code": _code,
-    "markdown": _markdown,
-    "search": _search,
-    "diff": _diff,
+_CHOOSERS: dict[OutputKind, Callable[[list[str]], list[int]]] = {
+    OutputKind.LOG: _log,
+    OutputKind.CODE: _code,
+    OutputKind.MARKDOWN: _markdown,
+    OutputKind.SEARCH: _search,
+    OutputKind.DIFF: _diff,
 }
 
 

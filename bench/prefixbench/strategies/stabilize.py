@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import takewhile
 from typing import Literal
 
 from prefixbench.core.messages import Json, Message, map_text, split_system, with_text
@@ -28,6 +27,7 @@ _PATTERNS = {
 }
 _VOLATILE = re.compile("|".join(_PATTERNS.values()), re.IGNORECASE)
 _LEADING_STAMP = re.compile(r"\A\[(?=[^\]\n]{0,80}\d:\d\d)[^\]\n]{6,80}\] ?")
+Place = Literal["system_end", "first_user", "tail", "log"]
 
 
 @lru_cache(maxsize=1024)
@@ -57,7 +57,8 @@ def placeholders(system: list[Message]) -> tuple[list[Message], dict[str, str]]:
             values[name] = value
             pieces[index] += name
         text = "".join(pieces)
-        if (workdir := values.get("<WORKDIR>", "")).count("/") > 1:
+        workdir = values.get("<WORKDIR>", "")
+        if workdir.count("/") > 1:
             text = re.sub(rf"{re.escape(workdir)}(?![\w-])", "<WORKDIR>", text)
         return text
 
@@ -77,7 +78,7 @@ def sorted_tools(tools: list[Json]) -> list[Json]:
 class Stabilize(Strategy):
     """Placeholders for clocks, ids and the working directory, and a fixed order for tools."""
 
-    values_at: Literal["system_end", "first_user", "tail", "log"] = "system_end"
+    values_at: Place = "system_end"
     _logged: list[tuple[Message, dict[str, str]]] = field(default_factory=list, init=False)
     _tools: tuple[list[Json], list[Json]] = field(default=([], []), init=False)
 
@@ -102,8 +103,11 @@ class Stabilize(Strategy):
 
     def _log(self, history: list[Message], values: dict[str, str]) -> list[Message]:
         """A changed value is added to the newest message and stays there, so nothing sent is ever rewritten."""
-        pairs = zip(self._logged, history[:-1], strict=False)
-        logged = [entry for entry, _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs)]
+        logged = []
+        for (earlier, block), message in zip(self._logged, history[:-1], strict=False):
+            if earlier != message:
+                break
+            logged.append((earlier, block))
         logged += [(message, {}) for message in history[len(logged) : -1]]
         told = {name: value for _, block in logged for name, value in block.items()}
         logged.append((history[-1], {name: value for name, value in values.items() if told.get(name) != value}))
@@ -111,8 +115,18 @@ class Stabilize(Strategy):
         return [with_text(m, after=f"\n\n{values_block(block)}") if block else m for m, block in logged]
 
 
+@dataclass
+class LogValues(Stabilize):
+    """Stabilizes, and adds each changed value to the newest message, where it stays."""
+
+    values_at: Place = "log"
+
+
 def _without_stamp(message: Message) -> Message:
     content = message.get("content")
-    if isinstance(content, str) and (stamp := _LEADING_STAMP.match(content)) and stamp.end() < len(content):
+    if not isinstance(content, str):
+        return message
+    stamp = _LEADING_STAMP.match(content)
+    if stamp and stamp.end() < len(content):
         return {**message, "content": content[stamp.end() :]}
     return message

@@ -27,10 +27,20 @@ from prefixbench.strategies.compaction import (
     tail_start,
     with_newest_user,
 )
+from prefixbench.strategies.events import EventPath, Fault, WrittenSummary
 from prefixbench.strategies.reducers import head_and_tail
 
 MOST_QUOTED_CHARS = 24_000
 MOST_TRANSCRIPT_CHARS = 32_000
+
+
+@dataclass(frozen=True)
+class Capture:
+    """The last exchange that the server has cached."""
+
+    shown: list[Message]  # the history as this strategy passed it on
+    sent: Request
+    reply: Reply
 
 
 @dataclass
@@ -40,7 +50,7 @@ class WarmCompaction(Compaction):
     focus: str = ""  # a topic that the note should dwell on
     cache: CacheUse = "use"  # the other values are controls
     _shown: list[Message] = field(default_factory=list, init=False)
-    _capture: tuple[list[Message], Request, Reply] | None = field(default=None, init=False)
+    _capture: Capture | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.needs_second_slot = self.cache == "wrong_slot"
@@ -52,7 +62,7 @@ class WarmCompaction(Compaction):
 
     def observe(self, sent: Request, reply: Reply) -> None:
         if not reply.error:
-            self._capture = self._shown, sent, reply
+            self._capture = Capture(self._shown, sent, reply)
 
     def _tail_budget(self, host: Host) -> int:
         usual = min(25_000, max(10_000, host.context_tokens // 40))
@@ -68,25 +78,27 @@ class WarmCompaction(Compaction):
         if all(map(is_summary, removed)):
             return None
         quote_chars = min(MOST_QUOTED_CHARS, int(2.4 * self._tail_budget(host)))
-        note, path, reason = await self._note(history, removed, quote_chars // 3, host)
-        body = "\n\n".join([SUMMARY_START, note, *_quotes(removed, quote_chars), SUMMARY_END])
+        note = await self._note(history, removed, quote_chars // 3, host)
+        body = "\n\n".join([SUMMARY_START, note.text, *_quotes(removed, quote_chars), SUMMARY_END])
         header = user(
             f"{SUMMARY_START} The host has shortened this conversation. The next message stands for its start."
         )
         opening = [header, assistant(body)] if tail[0]["role"] == "user" else [user(body)]
-        return Outcome([*opening, *tail], path, reason)
+        return Outcome([*opening, *tail], note.path, note.reason)
 
     async def _note(
         self, history: list[Message], removed: list[Message], earlier_chars: int, host: Host
-    ) -> tuple[str, str, str | None]:
-        """The note, the path that gave it, and why the paths before it did not."""
+    ) -> WrittenSummary:
+        """Writes the note on the warm cache, or else in a new request, or else without a model."""
         instruction = handoff.INSTRUCTION + (f"\nGive most room to: {self.focus}" if self.focus else "")
         warm = self._warm_request(history, instruction, host)
-        reason = warm if isinstance(warm, str) else None
         if isinstance(warm, Request):
             reply = await host.ask(warm, "summary")
-            if not (reason := handoff.rejection(reply)):
-                return handoff.note_of(reply), "scripted" if reply.scripted else "warm", None
+            reason = handoff.rejection(reply)
+            if reason is None:
+                return WrittenSummary(handoff.note_of(reply), EventPath.SCRIPTED if reply.scripted else EventPath.WARM)
+        else:
+            reason = warm
 
         earlier = next((text_of(message) for message in reversed(removed) if is_summary(message)), "")
         earlier = head_and_tail(earlier, earlier_chars, 0)
@@ -95,22 +107,19 @@ class WarmCompaction(Compaction):
         limit = min(2048, host.reply_tokens)
         reply = await host.ask(Request([system, user(text)], (), limit, fixed_length=False), "summary")
         note = handoff.note_of(reply)
-        fault = handoff.rejection(reply) or (
-            not reply.scripted and not note.endswith(handoff.LAST_LINE) and "gate:no_end"
-        )
-        if not fault:
-            return (
-                note.removesuffix(handoff.LAST_LINE).strip(),
-                "scripted fallback" if reply.scripted else "fallback",
-                reason,
-            )
-        return handoff.fixed_note(removed, earlier), "fixed", f"{reason}, then {fault}"
+        fault = handoff.rejection(reply)
+        if not fault and not reply.scripted and not note.endswith(handoff.LAST_LINE):
+            fault = Fault.LAST_LINE_MISSING
+        if fault:
+            return WrittenSummary(handoff.fixed_note(removed, earlier), EventPath.FIXED, f"{reason}, then {fault}")
+        path = EventPath.SCRIPTED_FALLBACK if reply.scripted else EventPath.FALLBACK
+        return WrittenSummary(note.removesuffix(handoff.LAST_LINE).strip(), path, reason)
 
-    def _warm_request(self, history: list[Message], instruction: str, host: Host) -> Request | str:
+    def _warm_request(self, history: list[Message], instruction: str, host: Host) -> Request | Fault:
         """The last request unchanged, with what came after it. Otherwise why there is none."""
         if self._capture is None:
-            return "no_capture"
-        shown, sent, reply = self._capture
+            return Fault.NO_CAPTURE
+        shown, sent, reply = self._capture.shown, self._capture.sent, self._capture.reply
         newer = history[len(shown) :]
         results = list(takewhile(lambda message: message["role"] == "tool", newer[1:]))
         calls = [call["id"] for call in reply.message.get("tool_calls") or ()]
@@ -120,15 +129,29 @@ class WarmCompaction(Compaction):
             or sorted(calls) != sorted(result.get("tool_call_id", "") for result in results)
             or any(message["role"] != "user" for message in newer[1 + len(results) :])
         ):
-            return "history_changed"
+            return Fault.HISTORY_CHANGED
         added = [without_reasoning(message) for message in (reply.message, *results)]
         return self._fitting(sent, reply, [*sent.messages, *added, user(instruction)], host)
 
-    def _fitting(self, sent: Request, reply: Reply, messages: list[Message], host: Host) -> Request | str:
+    def _fitting(self, sent: Request, reply: Reply, messages: list[Message], host: Host) -> Request | Fault:
         added_tokens = sum(map(host.count, messages)) - sum(map(host.count, sent.messages))
         if (reply.prompt_tokens or request_tokens(sent)) + 1.1 * added_tokens + host.reply_tokens > host.context_tokens:
-            return "capacity"
+            return Fault.CAPACITY
         return replace(sent, messages=messages, max_tokens=host.reply_tokens, fixed_length=False, cache=self.cache)
+
+
+@dataclass
+class WarmBypassed(WarmCompaction):
+    """A control: the same request for the note, with the cache turned off."""
+
+    cache: CacheUse = "bypass"
+
+
+@dataclass
+class WarmWrongSlot(WarmCompaction):
+    """A control: the same request for the note, sent to another llama.cpp slot."""
+
+    cache: CacheUse = "wrong_slot"
 
 
 def _quotes(removed: list[Message], total_chars: int) -> list[str]:
@@ -137,7 +160,8 @@ def _quotes(removed: list[Message], total_chars: int) -> list[str]:
     each_chars = total_chars // 6
     for message in filter(is_real_user, reversed(removed)):
         text = text_of(message)[:each_chars]
-        if (total_chars := total_chars - len(text)) < 0:
+        total_chars -= len(text)
+        if total_chars < 0:
             break
         quotes.append(handoff.quoted(text))
     return ["The user's earlier messages:", *reversed(quotes)] if quotes else []
@@ -152,7 +176,8 @@ def _transcript(history: list[Message], earlier_summary: str, total_chars: int) 
         if message is not first and not is_summary(message):
             half = 500 if message["role"] == "tool" else 2000
             text = clipped(message, half, half, 300)
-            if (room := room - len(text)) < 0:
+            room -= len(text)
+            if room < 0:
                 break
             newest.append(text)
     return "\n".join(filter(None, [*opening, *reversed(newest)]))
