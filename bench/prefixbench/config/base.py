@@ -15,7 +15,9 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _name_mistakes(cls, data: Any) -> Any:
-        for key, value in data.items() if isinstance(data, dict) else ():
+        if not isinstance(data, dict):
+            return data
+        for key, value in data.items():
             if key not in cls.model_fields:
                 raise ValueError(str(unknown("key", key, cls.model_fields)))
             # YAML reads `yes` and `on` as true, which would pass for the number 1.

@@ -1,4 +1,4 @@
-"""One repeat of an arm while it runs."""
+"""A pass: one repeat of one arm, while it runs."""
 
 import copy
 import itertools

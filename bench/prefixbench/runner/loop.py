@@ -54,27 +54,28 @@ async def run_server(group: Group, opener: Opener, logs: Path, sink: Sink, shows
         sitting = secrets.token_hex(4)
         with Bar(schedule, work_tokens, shows_bar) as bar:
             for batch in schedule:
-                arm_passes = [testbed.begin(arm, batch.repeat, sink.add) for arm in batch.arms]
-                for arm_pass in arm_passes:
+                passes = [testbed.begin(arm, batch.repeat, sink.add) for arm in batch.arms]
+                for arm_pass in passes:
                     arm_pass.resume(group.progress.get((arm_pass.arm.name, batch.repeat)))
-                    arm_pass.result.hardware, arm_pass.result.rounds = hardware.summary(), len(batch.rounds)
+                    arm_pass.result.hardware = hardware.summary()
+                    arm_pass.result.rounds = len(batch.rounds)
                     arm_pass.result.sitting = f"{sitting}-{batch.first_round}"
-                await run_arms(batch, arm_passes, testbed, bar)
+                await run_arms(batch, passes, testbed, bar)
 
 
-async def run_arms(batch: Batch, arm_passes: list[Pass], testbed: Testbed, bar: Bar) -> None:
+async def run_arms(batch: Batch, passes: list[Pass], testbed: Testbed, bar: Bar) -> None:
     """In each round, each arm of the batch plays that round's conversations."""
     for round_number in range(batch.first_round, len(batch.rounds)):
         bar.begin_round(batch, round_number)
         for index in batch.order(round_number):
-            arm_pass = arm_passes[index]
+            arm_pass = passes[index]
             arm_pass.round, arm_pass.on_turn = round_number, bar.count_turn
             bar.begin_arm(arm_pass.arm.name)
             if arm_pass.result.status == "ok":
                 await run_round(arm_pass, batch.rounds[round_number], testbed)
-        for arm_pass in arm_passes:
+        for arm_pass in passes:
             arm_pass.save_checkpoint()
-    for arm_pass in arm_passes:
+    for arm_pass in passes:
         await testbed.finish(arm_pass)
         arm_pass.write(arm_pass.result)
         if arm_pass.result.error:

@@ -36,8 +36,10 @@ def arrivals(arm_pass: Pass, conversations: Sequence[Conversation]) -> list[tupl
 async def side_traffic(arm_pass: Pass, group: asyncio.TaskGroup) -> None:
     """Starts unrelated requests in `group` until it is cancelled."""
     load, due_s = arm_pass.arm.load, 0.0
+    if not load.side_per_s:
+        return
     writer = Writer(f"{arm_pass.arm.workload.seed} {arm_pass.repeat} side")
-    for number in itertools.count() if load.side_per_s else ():
+    for number in itertools.count():
         request = Request([user(f"{writer.hex(8)} {writer.prose(load.side_tokens)}")])
         due_s += writer.expovariate(load.side_per_s)
         await asyncio.sleep(due_s - arm_pass.elapsed_s)

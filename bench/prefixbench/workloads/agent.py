@@ -20,7 +20,7 @@ from prefixbench.core.messages import (
     tool_result,
     user,
 )
-from prefixbench.workloads.base import CountTokens, Note, Script
+from prefixbench.workloads.base import BaseWorkload, CountTokens, Note
 from prefixbench.workloads.file_agent import SYSTEM_PROMPT, TOOLS
 from prefixbench.workloads.file_tools import MOST_CHARS, FileTools
 
@@ -53,7 +53,7 @@ class ToolRunner:
         return json.dumps(FileTools(Path(self.root_dir), self.result_chars).call(function["name"], arguments))
 
 
-class Agent(Script):
+class Agent(BaseWorkload):
     kind: Literal["agent"] = "agent"
     task: str = Field(min_length=1, exclude=True)  # the user's text stays out of run.json
     """What the agent is asked."""

@@ -14,7 +14,7 @@ CountTokens = Callable[[Request], Awaitable[int | None]]
 SEEDS_APART = 1_000_003  # so that the repeats of one seed are not those of the next
 
 
-class Script(Settings):
+class BaseWorkload(Settings):
     private: ClassVar[bool] = True  # its text is the user's own
     is_fresh_each_repeat: ClassVar[bool] = False
     seed: int = 1

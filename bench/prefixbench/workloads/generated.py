@@ -8,13 +8,13 @@ from prefixbench.core.console import say
 from prefixbench.core.conversations import Conversation
 from prefixbench.core.estimate import estimate_tokens
 from prefixbench.core.writer import NOUNS, Writer
-from prefixbench.workloads.base import Note, Script
+from prefixbench.workloads.base import BaseWorkload, Note
 
 Count = Annotated[int, Field(ge=1, le=100_000)]
 Tokens = Annotated[int, Field(ge=1, le=2_000_000)]
 
 
-class Generated(Script):
+class Generated(BaseWorkload):
     private = False
     is_fresh_each_repeat = True
     conversations: Count = 3

@@ -17,7 +17,7 @@ from prefixbench.core.estimate import request_tokens
 from prefixbench.core.messages import Json, Message, transcript
 from prefixbench.core.requests import Call, Reply, Request
 from prefixbench.core.writer import NOUNS
-from prefixbench.workloads.base import CountTokens, Note, Script
+from prefixbench.workloads.base import BaseWorkload, CountTokens, Note
 from prefixbench.workloads.details import sampled_facts
 from prefixbench.workloads.log_script import conversations_of, replace_attachments
 
@@ -27,7 +27,7 @@ CONTEXT_STEP_TOKENS = 4096
 LEAST_BYTES_PER_TOKEN = 3  # where nothing can count tokens
 
 
-class Logged(Script):
+class Logged(BaseWorkload):
     kind: Literal["log"] = "log"
     path: str
     """A log, a folder of logs or a glob."""
@@ -91,7 +91,8 @@ class Logged(Script):
         calls = []
         for number, row in enumerate(trace.rows[: self.conversations]):
             *whole, last = row.hash_ids
-            rest = -((len(whole) * trace.block_tokens - row.input_length) * size // trace.block_tokens)
+            last_tokens = row.input_length - len(whole) * trace.block_tokens
+            rest = math.ceil(last_tokens * size / trace.block_tokens)
             message: Message = {"role": "user", "content": [*(part(block, size) for block in whole), part(last, rest)]}
             sent_s = row.timestamp and row.timestamp / (1000 if row.chat_id is None else 1)
             calls.append(Call(f"r{number}", Request([message]), Reply(output_tokens=row.output_length), sent_s))

@@ -1,5 +1,6 @@
 """Several tasks with noisy tool output, from a host that may put volatile values in its system prompt."""
 
+import math
 import uuid
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -52,7 +53,7 @@ class Tasks(Generated):
         return f"{ROLE}\n{RULES}"
 
     def scripts(self, name: str, project: str, system: str, writer: Writer) -> list[Conversation]:
-        kinds = writer.sample(list(CATEGORIES), min(len(CATEGORIES), -(-self.tasks // 2)))
+        kinds = writer.sample(list(CATEGORIES), min(len(CATEGORIES), math.ceil(self.tasks / 2)))
         categories = [kinds[number % len(kinds)] for number in range(self.tasks)]
         if self.order == "grouped":
             categories.sort(key=kinds.index)

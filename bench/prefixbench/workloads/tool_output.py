@@ -1,5 +1,6 @@
 """Tool outputs of six kinds. Each has useful lines, noise, and one detail among the useful lines."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -67,7 +68,7 @@ def _statement(writer: Writer) -> str:
 
 
 def _hunks(lines: list[str], files: list[str]) -> str:
-    size = -(-len(lines) // len(files))
+    size = math.ceil(len(lines) / len(files))
     parts = [(file, lines[number * size : (number + 1) * size]) for number, file in enumerate(files)]
     return "\n".join(f"--- a/{file}\n+++ b/{file}\n@@ -1 +1 @@\n" + "\n".join(part) for file, part in parts if part)
 
