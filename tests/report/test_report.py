@@ -84,7 +84,7 @@ def test_identical_arms_on_a_drifting_machine_are_seldom_called_different(arms):
 def test_verdicts(tmp_path):
     waits = {"base": [5, 6, 7], "quick": [1.7, 2, 2.4], "slow": [9, 10.9, 12.5], "noisy": [2, 9, 6]}
     report = run_report(written(tmp_path / "a", waits))
-    assert [row["verdict"] for row in report.rows] == ["baseline", "faster", "slower", "no clear difference"]
+    assert [row.comparison.verdict for row in report.rows] == ["baseline", "faster", "slower", "no clear difference"]
     assert report.verdicts == [
         "Use quick: it waits 2.03 s per conversation, 66% less than base. Worst of all, slow waits 1.80 times as long."
     ]
@@ -92,7 +92,7 @@ def test_verdicts(tmp_path):
 
 def test_too_few_is_never_no_difference(tmp_path):
     report = run_report(written(tmp_path, {"a": [5, 6], "b": [1, 1]}, cached_tokens=None))
-    assert report.rows[1]["verdict"] == "too few to compare"
+    assert report.rows[1].comparison.verdict == "too few to compare"
     assert report.verdicts[0].endswith("There are too few conversations to compare b: at least 3 are needed.")
 
 
@@ -108,8 +108,8 @@ def test_doubled_or_missing_lines_give_no_verdict(tmp_path, name, change):
     written(tmp_path, {"a": [5, 6, 7], "b": [1, 2, 3]})
     (tmp_path / name).write_text("".join(change((tmp_path / name).read_text().splitlines(True))))
     report = run_report(prefixbench.load(tmp_path))
-    assert report.rows[0]["status"] == "ok"
-    assert report.rows[1]["verdict"] in ("damaged", "incomplete")
+    assert report.rows[0].status == "ok"
+    assert report.rows[1].comparison.verdict in ("damaged", "incomplete")
     assert "Not compared: b" in report.verdicts[0]
 
 
@@ -196,7 +196,7 @@ def test_a_users_text_is_left_out_unless_asked_for_and_stays_text(tmp_path, cli)
 
 def demo(tmp_path, content, encoding="utf-8"):
     (tmp_path / "result_x.json").write_text(json.dumps(content), encoding)
-    return reports([tmp_path], 0.1)[0].rows
+    return [row.fields() for row in reports([tmp_path], 0.1)[0].rows]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_demo_result_is_never_evaluated(tmp_path):
 
 
 def test_the_demos_shipped_run(samples):
-    rows = reports([samples / "demo-results"], 0.1)[0].rows
+    rows = [row.fields() for row in reports([samples / "demo-results"], 0.1)[0].rows]
     found = {
         row["arm"]: (
             row["prompt_tokens"],

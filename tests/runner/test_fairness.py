@@ -83,7 +83,7 @@ def test_each_repeat_has_fresh_conversations_which_all_arms_share(tmp_path):
 def test_a_strategy_that_never_acted_is_named(tmp_path):
     config = WEIGHTLESS | {"workload": {"turns": 3}, "strategies": ["correct", "sliding_window", "dynamic_system"]}
     report = run_report(simulate(tmp_path, config))
-    assert [row["verdict"] for row in report.rows] == ["baseline", "never acted", "more tokens"]
+    assert [row.comparison.verdict for row in report.rows] == ["baseline", "never acted", "more tokens"]
     assert "sliding_window never acted" in report.verdicts[0]
 
 
@@ -99,7 +99,7 @@ def test_text_that_is_cut_shows_even_where_the_facts_stay(tmp_path):
 def test_server_settings_are_compared_beside_strategies(tmp_path):
     config = WEIGHTLESS | {"strategies": ["correct", "text_format"], "sweep": {"server.caching": [True, False]}}
     report = run_report(simulate(tmp_path, config))
-    row = next(row for row in report.rows if row["arm"] == "correct caching=false")
+    row = next(row.fields() for row in report.rows if row.arm == "correct caching=false")
     assert (row["baseline"], row["verdict"]) == ("correct caching=true", "more tokens")
     assert "caching=false prefills" in report.verdicts[0]
 

@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
+from prefixbench.analysis.arm_summary import ArmSummary, Change, Comparison, Status, Unit
+from prefixbench.analysis.frames import RunFrames
 from prefixbench.analysis.stats import Interval, Ratio, joint_intervals, paired_ratio
 from prefixbench.analysis.verdict import BETTER, WORSE, Verdict
-from prefixbench.core.messages import Json
 from prefixbench.models import is_weightless
+from prefixbench.results.meta import ArmMeta, RunMeta, ServerDescription
 
-if TYPE_CHECKING:
-    from prefixbench.analysis.tables import Run
-
-Unit = Literal["conversation", "round", "repeat"]
 # Between arms that did not take turns, a busy machine alone can change the wait by this factor.
 DRIFT_FACTOR = 1.5
 SAME_TOKENS_SHARE = 0.01
@@ -25,29 +22,29 @@ SAME_TOKENS_SHARE = 0.01
 class Side:
     """One arm of a comparison."""
 
-    run: "Run"
-    row: Json
+    run: RunFrames
+    summary: ArmSummary
 
     @property
-    def arm(self) -> Json:
-        return dict(self.run.meta["arms"][self.row["arm"]])
+    def arm(self) -> ArmMeta:
+        return self.run.meta["arms"][self.summary.arm]
 
     @property
-    def server(self) -> Json:
-        return dict(self.run.meta["servers"][self.arm["server"]])
+    def server(self) -> ServerDescription:
+        return self.run.meta["servers"][self.arm["server"]]
 
     @cached_property
     def passes(self) -> pd.DataFrame:
-        return pd.DataFrame(self.run.passes[self.run.passes.arm == self.row["arm"]]).sort_values("repeat")
+        return pd.DataFrame(self.run.passes[self.run.passes.arm == self.summary.arm]).sort_values("repeat")
 
     @cached_property
     def conversations(self) -> pd.DataFrame:
-        return pd.DataFrame(self.run.conversations[self.run.conversations.arm == self.row["arm"]])
+        return pd.DataFrame(self.run.conversations[self.run.conversations.arm == self.summary.arm])
 
     def means(self, unit: Unit, column: str) -> "pd.Series[float]":
         """A conversation that each repeat plays again is still one unit."""
         keys = [unit]
-        if unit != "repeat" and self.arm.get("fresh_repeats"):
+        if unit != "repeat" and self.arm["fresh_repeats"]:
             keys.append("repeat")
         return pd.Series(self.conversations.groupby(keys)[column].mean(skipna=False))
 
@@ -65,45 +62,52 @@ class Contrast:
     times_count: bool = True  # those of a weightless model do not
 
 
-def baseline_of(meta: Json, name: str) -> str:
+def baseline_of(meta: RunMeta, name: str) -> str:
     """Gives the first strategy at the same point of the sweep. For that one, it is its own first setting."""
     own = meta["arms"][name]
     arms = {other: arm for other, arm in meta["arms"].items() if arm["point"].get("case") == own["point"].get("case")}
     first_here = next(other for other, arm in arms.items() if arm["point"] == own["point"])
     if first_here != name:
-        return str(first_here)
-    return str(next(other for other, arm in arms.items() if arm["workload"] == own["workload"]))
+        return first_here
+    return next(other for other, arm in arms.items() if arm["workload"] == own["workload"])
 
 
-def compare(pairs: Sequence[tuple[Side, Side]]) -> list[Json]:
-    """Gives the fields that each arm gains from its baseline. All pairs of a report must come at once."""
+def compare(pairs: Sequence[tuple[Side, Side]]) -> list[Comparison]:
+    """Compares each arm with its baseline. All pairs of a report must come at once."""
     contrasts = [_contrast(ours, base) for ours, base in pairs]
     token_intervals = joint_intervals([contrast.tokens for contrast in contrasts])
     # No advice rests on a weightless model's times, so they must not widen the other intervals.
     real = joint_intervals([contrast.wait if contrast.times_count else None for contrast in contrasts])
     weightless = joint_intervals([None if contrast.times_count else contrast.wait for contrast in contrasts])
-    found = []
-    for index, ((ours, base), contrast) in enumerate(zip(pairs, contrasts, strict=True)):
-        wait_interval, token_interval = real[index] or weightless[index], token_intervals[index]
-        token_verdict = contrast.refusal or _token_verdict(contrast, token_interval)
-        time_verdict = contrast.refusal or contrast.obstacle or _time_verdict(contrast.wait, wait_interval)
-        verdict = time_verdict
-        if (time_verdict == Verdict.NOT_TIMED or not contrast.times_count) and token_verdict != Verdict.NO_COUNTS:
-            verdict = token_verdict
-        if _never_acted(ours) and not contrast.refusal and verdict not in (*BETTER, *WORSE):
-            verdict = Verdict.NEVER_ACTED
-        found.append(
-            {
-                "unit": contrast.unit,
-                "verdict": verdict,
-                "time_verdict": time_verdict,
-                "token_verdict": token_verdict,
-                "timed_apart": bool(contrast.wait and contrast.wait.drift > 1),
-                **_changes("uncached", contrast.tokens, token_interval, base.row["uncached_per_conversation"]),
-                **_changes("wait_s", contrast.wait, wait_interval, base.row["wait_s"]),
-            }
-        )
-    return found
+    return [
+        _judge(ours, base, contrasts[index], real[index] or weightless[index], token_intervals[index])
+        for index, (ours, base) in enumerate(pairs)
+    ]
+
+
+def _judge(
+    ours: Side, base: Side, contrast: Contrast, wait_interval: Interval | None, token_interval: Interval | None
+) -> Comparison:
+    token_verdict = contrast.refusal or _token_verdict(contrast, token_interval)
+    time_verdict = contrast.refusal or contrast.obstacle or _time_verdict(contrast.wait, wait_interval)
+    verdict = time_verdict
+    if (time_verdict == Verdict.NOT_TIMED or not contrast.times_count) and token_verdict != Verdict.NO_COUNTS:
+        verdict = token_verdict
+    if _never_acted(ours) and not contrast.refusal and verdict not in (*BETTER, *WORSE):
+        verdict = Verdict.NEVER_ACTED
+    return Comparison(
+        unit=contrast.unit,
+        verdict=verdict,
+        time_verdict=time_verdict,
+        token_verdict=token_verdict,
+        timed_apart=bool(contrast.wait and contrast.wait.drift > 1),
+        uncached=_change(contrast.tokens, token_interval, base.summary.tokens.uncached_per_conversation),
+        wait=_change(contrast.wait, wait_interval, base.summary.times.wait_s),
+    )
+
+
+def _change(ratio: Ratio | None, interval: Interval | None, baseline_mean: float | None) -> Change | None:
+    return Change(ratio.value, interval, baseline_mean) if ratio else None
 
 
 def _contrast(ours: Side, base: Side) -> Contrast:
@@ -115,7 +119,7 @@ def _contrast(ours: Side, base: Side) -> Contrast:
         return Contrast(unit, refusal)
     exact = not ours.arm["load"]["overlapping"] and not base.arm["load"]["overlapping"]
     tokens = [side.means(unit, "uncached_tokens") for side in (ours, base)]
-    if exact and unit == "repeat" and not ours.arm.get("fresh_repeats"):
+    if exact and unit == "repeat" and not ours.arm["fresh_repeats"]:
         tokens = [values.head(1) for values in tokens]  # the other repeats are copies of the first
     in_one_sitting = ours.passes.sitting.notna().all() and list(ours.passes.sitting) == list(base.passes.sitting)
     took_turns = in_one_sitting and all((side.passes.rounds > 1).all() for side in (ours, base))
@@ -126,16 +130,16 @@ def _contrast(ours: Side, base: Side) -> Contrast:
     drift = 1.0 if is_simulated or took_turns or (in_one_sitting and competing) else DRIFT_FACTOR
     obstacle = _obstacle(ours, base)
     wait = None if obstacle else paired_ratio(ours.means(time_unit, "wait_s"), base.means(time_unit, "wait_s"), drift)
-    times_count = is_simulated or not is_weightless(ours.server["model"])
+    times_count = is_simulated or not is_weightless(ours.server["model"] or "")
     return Contrast(time_unit, None, obstacle, wait, paired_ratio(tokens[0], tokens[1]), exact, times_count)
 
 
 def _refusal(ours: Side, base: Side) -> Verdict | None:
-    if ours.row["status"] != "ok":
-        return Verdict(ours.row["status"])
-    if ours.row is base.row:
+    if ours.summary.status != Status.OK:
+        return Verdict(ours.summary.status)
+    if ours is base:
         return Verdict.BASELINE
-    if base.row["status"] != "ok":
+    if base.summary.status != Status.OK:
         return Verdict.NO_BASELINE
     if ours.run.meta["format"] != base.run.meta["format"]:
         return Verdict.OLDER_RULES
@@ -148,19 +152,24 @@ def _obstacle(one: Side, other: Side) -> Verdict | None:
     """Says why the two cannot be compared for time."""
     if one.run.meta["source"] != other.run.meta["source"]:
         return Verdict.SIMULATED_AGAINST_MEASURED
-    if one.row["client_bound"] or other.row["client_bound"]:
+    if one.summary.load.client_bound or other.summary.load.client_bound:
         return Verdict.CLIENT_TOO_SLOW
     if len({*one.passes.hardware, *other.passes.hardware}) > 1 and one.run.meta["source"] == "measured":
         return Verdict.UNLIKE_HARDWARE
-    a, b = one.server, other.server
-    if a["engine"] == b["engine"]:
-        return None
-    # Engines are ranked only at equal precision and template, and never on a CPU fallback.
-    alike = all(a[key] and a[key] == b[key] for key in ("model", "template")) and _precision(a) == _precision(b)
-    return None if alike and a["rankable"] and b["rankable"] else Verdict.ENGINES_NOT_RANKED
+    if one.server["engine"] != other.server["engine"] and not _can_be_ranked(one.server, other.server):
+        return Verdict.ENGINES_NOT_RANKED
+    return None
 
 
-def _precision(server: Json) -> str:
+def _can_be_ranked(one: ServerDescription, other: ServerDescription) -> bool:
+    """Engines are ranked only with the same model, precision and template, and never on a CPU fallback."""
+    if not (one["rankable"] and other["rankable"] and one["model"] and one["template"]):
+        return False
+    same_model = one["model"] == other["model"] and one["template"] == other["template"]
+    return same_model and _precision(one) == _precision(other)
+
+
+def _precision(server: ServerDescription) -> str:
     return str(server["precision"]).replace("float", "f")
 
 
@@ -190,17 +199,3 @@ def _token_verdict(contrast: Contrast, interval: Interval | None) -> Verdict:
     if excludes_one or (contrast.tokens_are_exact and ratio.is_unanimous):
         return Verdict.FEWER_TOKENS if ratio.value < 1 else Verdict.MORE_TOKENS
     return Verdict.UNCLEAR if interval else Verdict.TOO_FEW
-
-
-def _changes(measure: str, ratio: Ratio | None, interval: Interval | None, base_mean: float | None) -> Json:
-    """Gives the ratio and its bounds, and the same as differences from the baseline."""
-    factors = {
-        "": ratio.value if ratio else None,
-        "_low": interval.low if interval else None,
-        "_high": interval.high if interval else None,
-    }
-    fields: Json = {}
-    for ending, factor in factors.items():
-        fields[f"{measure}_ratio{ending}"] = factor
-        fields[f"{measure}_change{ending}"] = None if factor is None or base_mean is None else (factor - 1) * base_mean
-    return fields

@@ -3,14 +3,17 @@
 import ast
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
+from prefixbench.analysis.arm_summary import ArmSummary, Change, Comparison, Status
+from prefixbench.analysis.measures import Times
 from prefixbench.analysis.numbers import percent
-from prefixbench.analysis.summary import token_fields
+from prefixbench.analysis.summary import token_shares
 from prefixbench.analysis.verdict import Verdict
 from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Json
@@ -30,29 +33,40 @@ class Metrics(BaseModel):
     cached_tokens: NonNegativeInt | None = None
 
 
-def demo_rows(paths: list[Path], cache_price_ratio: float) -> list[Json]:
-    """A row for each result, `correct` first."""
+def demo_summaries(paths: list[Path], cache_price_ratio: float) -> list[ArmSummary]:
+    """Gives a summary of each result, with `correct` first."""
     results = [(path, mode, result) for path in paths for mode, result in _results(path)]
     results.sort(key=lambda found: found[1] != "correct")
     repeated = Counter(mode for _, mode, _ in results)
-    rows = []
+    arms = []
     for path, mode, result in results:
         name = mode if repeated[mode] == 1 else f"{mode} {path.stem.removeprefix(f'result_{mode}_')}"
-        rows.append(_row(name, mode, _metrics(path, result["metrics"]), result.get("success"), cache_price_ratio))
-    base = rows[0]
-    for row in rows:
-        comparable = base["status"] == "ok" and row is not base
-        verdict = Verdict.TOO_FEW if comparable else Verdict.NO_BASELINE
-        if row["status"] != "ok":
-            verdict = Verdict.FAILED
-        elif row is base:
-            verdict = Verdict.BASELINE
-        row |= {"baseline": base["arm"], "verdict": verdict, "time_verdict": verdict, "token_verdict": verdict}
-        for name, measure in (("uncached", "uncached_tokens"), ("wait_s", "wait_s")):
-            known = verdict == Verdict.TOO_FEW and row[measure] is not None and base[measure]
-            row[f"{name}_change"] = row[measure] - base[measure] if known else None
-            row[f"{name}_ratio"] = row[measure] / base[measure] if known else None
-    return rows
+        arms.append(_summary(name, mode, _metrics(path, result["metrics"]), result.get("success"), cache_price_ratio))
+    return [replace(arm, baseline=arms[0].arm, comparison=_compared(arm, arms[0])) for arm in arms]
+
+
+def _compared(arm: ArmSummary, base: ArmSummary) -> Comparison:
+    """The demo runs each mode once, which is too few for an interval."""
+    verdict = Verdict.TOO_FEW
+    if not arm.is_ok:
+        verdict = Verdict.FAILED
+    elif arm is base:
+        verdict = Verdict.BASELINE
+    elif not base.is_ok:
+        verdict = Verdict.NO_BASELINE
+
+    def change(value: float | None, base_value: float | None) -> Change | None:
+        if verdict != Verdict.TOO_FEW or value is None or not base_value:
+            return None
+        return Change(value / base_value, None, base_value)
+
+    return Comparison(
+        verdict=verdict,
+        time_verdict=verdict,
+        token_verdict=verdict,
+        uncached=change(arm.tokens.uncached_tokens, base.tokens.uncached_tokens),
+        wait=change(arm.times.wait_s, base.times.wait_s),
+    )
 
 
 def _results(path: Path) -> list[tuple[str, Json]]:
@@ -84,29 +98,33 @@ def _metrics(path: Path, value: Any) -> Metrics:
         raise UserError(f"{path}: `metrics` is neither an object nor AgentMetrics(...) with plain values.") from None
 
 
-def _row(name: str, mode: str, metrics: Metrics, success: object, cache_price_ratio: float) -> Json:
-    times = metrics.ttft_per_iteration or ([] if metrics.ttft is None else [metrics.ttft])
-    counted = metrics.cache_hits + metrics.cache_misses
-    tokens = token_fields(
-        metrics.prompt_tokens, metrics.cached_tokens if counted or metrics.cached_tokens else None, cache_price_ratio
-    )
+def _summary(name: str, mode: str, metrics: Metrics, success: object, cache_price_ratio: float) -> ArmSummary:
+    ttfts_s = metrics.ttft_per_iteration or ([] if metrics.ttft is None else [metrics.ttft])
+    counted_requests = metrics.cache_hits + metrics.cache_misses
+    cached_tokens = metrics.cached_tokens if counted_requests or metrics.cached_tokens else None
+    tokens = token_shares(metrics.prompt_tokens, cached_tokens, cache_price_ratio)
     failed = success is not None and str(success).lower() != "true"
-    return {
-        "arm": name,
-        "strategy": mode,
-        "label": name,
-        "group": "",
-        "source": "demo",
-        "status": "failed" if failed else "ok",
-        "failed": int(failed),
-        "conversations": 1,
-        "turns": metrics.iterations,
-        **tokens,
-        "output_tokens": metrics.completion_tokens,
-        "hit_pct": percent(metrics.cache_hits, counted),
-        "uncached_per_conversation": tokens["uncached_tokens"],
-        "wait_s": sum(metrics.ttft_per_iteration) or None,
-        "first_ttft_s": metrics.ttft,
-        "mean_ttft_s": mean(times) if times else None,
-        "total_s": metrics.total_time,
-    }
+    return ArmSummary(
+        arm=name,
+        strategy=mode,
+        label=name,
+        source="demo",
+        status=Status.FAILED if failed else Status.OK,
+        failed=int(failed),
+        conversations=1,
+        turns=metrics.iterations,
+        requests=metrics.iterations,
+        tokens=replace(
+            tokens,
+            output_tokens=metrics.completion_tokens,
+            hit_pct=percent(metrics.cache_hits, counted_requests),
+            uncached_per_conversation=tokens.uncached_tokens,
+        ),
+        times=Times(
+            wait_s=sum(metrics.ttft_per_iteration) or None,
+            first_ttft_s=metrics.ttft,
+            mean_ttft_s=mean(ttfts_s) if ttfts_s else None,
+            total_s=metrics.total_time,
+        ),
+        baseline=name,
+    )

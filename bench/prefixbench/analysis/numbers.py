@@ -6,8 +6,10 @@ import pandas as pd
 
 
 def number(value: Any) -> Any:
-    """A plain Python number, or None."""
-    return None if pd.isna(value) else value.item() if hasattr(value, "item") else value
+    """Gives a plain Python number, or None for a missing value."""
+    if pd.isna(value):
+        return None
+    return value.item() if hasattr(value, "item") else value
 
 
 def total(values: "pd.Series[Any]") -> Any:

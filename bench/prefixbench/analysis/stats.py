@@ -30,7 +30,7 @@ class Ratio:
     @property
     def p_value(self) -> float:
         """The chance of a ratio this far from 1, between arms that do not differ."""
-        from scipy.special import stdtr  # it takes 0.2 s to load, and a run of one arm compares nothing
+        from scipy.special import stdtr  # loaded late: see t_quantile
 
         beyond_drift = abs(math.log(max(self.value, LEAST_RATIO))) - math.log(self.drift)
         if self.log_error is None or beyond_drift <= 0:
@@ -48,6 +48,7 @@ class Ratio:
 
 def t_quantile(degrees: int, error_rate: float = ERROR_RATE) -> float:
     """Gives the factor for a two-sided interval."""
+    # A run of one arm must never get here: with scipy loaded, it would miss its targets in `make perf`.
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 1 - error_rate / 2))

@@ -50,10 +50,11 @@ def measure_and_report(experiment: "Experiment", args: Namespace, mode: "Mode") 
     except KeyboardInterrupt:
         say(f"Interrupted. What finished is kept: resume with --out {folder}")
         raise
+    from prefixbench.analysis.arm_summary import Status
     from prefixbench.report.formats import print_reports
     from prefixbench.report.html import write_report
 
     written = write_report(folder)
     print_reports([written], getattr(args, "format", "table"))
     say(f"\nReport: {folder / 'report.html'}")
-    sys.exit(any(row["status"] not in ("ok", "skipped") for row in written.rows))
+    sys.exit(any(row.status not in (Status.OK, Status.SKIPPED) for row in written.rows))

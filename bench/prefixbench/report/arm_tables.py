@@ -1,170 +1,198 @@
 """The tables with a row for each arm. One that has nothing to say is None."""
 
 import math
+from dataclasses import replace
 
-from prefixbench.analysis.regression import Comparison
+from prefixbench.analysis.arm_summary import ArmSummary
 from prefixbench.analysis.verdict import Verdict
-from prefixbench.core.messages import Json
-from prefixbench.report.table import Table, arm_table, cell
+from prefixbench.report.columns import Column, arm_table, numbers
+from prefixbench.report.ledger_tables import ledger_table
+from prefixbench.report.table import Table
 
-Columns = dict[str, tuple[str, str]]  # heading → field and format
-
-
-def _table(title: str, columns: Columns, rows: list[Json], caption: str) -> Table | None:
-    def cells(row: Json) -> list[str]:
-        return [cell(row, *column) for column in columns.values()]
-
-    return arm_table(title, list(columns), rows, cells, caption) if rows else None
+Arms = list[ArmSummary]
+CACHE_PCT = numbers("Cache%", lambda arm: arm.tokens.cache_pct, ".1f")
 
 
-def facts_kept(row: Json) -> str:
-    if not row.get("facts"):
+def facts_kept(arm: ArmSummary) -> str:
+    kept = arm.retention
+    if not kept.facts:
         return "-"
-    least = "≥" if row["facts_in_prompt_pct"] is None else ""
-    return f"{least}{row['facts_in_prompt']:,}/{row['facts']:,}"
+    least = "≥" if kept.facts_in_prompt_pct is None else ""
+    return f"{least}{kept.facts_in_prompt:,}/{kept.facts:,}"
 
 
-def text_kept(row: Json) -> str:
+def text_kept(arm: ArmSummary) -> str:
     """Rounds down, so that 100% means all of it."""
-    return "-" if row.get("text_kept_pct") is None else f"{math.floor(row['text_kept_pct'])}%"
+    share = arm.retention.text_kept_pct
+    return "-" if share is None else f"{math.floor(share)}%"
 
 
 def _factor(ratio: float) -> str:
-    return ">99" if ratio > 99 else f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
+    if ratio > 99:
+        return ">99"
+    return f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
 
 
-def _token_ratio(row: Json) -> str:
-    """Marks a ratio that could be chance."""
-    if row.get("uncached_ratio") is None:
+def _tokens_could_be_chance(arm: ArmSummary) -> bool:
+    return arm.comparison.uncached is not None and arm.comparison.token_verdict in (Verdict.UNCLEAR, Verdict.TOO_FEW)
+
+
+def _token_ratio(arm: ArmSummary) -> str:
+    change = arm.comparison.uncached
+    if change is None:
         return ""
-    is_clear = row["token_verdict"] not in (Verdict.UNCLEAR, Verdict.TOO_FEW)
-    return f"×{_factor(row['uncached_ratio'])}{'' if is_clear else '?'}"
+    return f"×{_factor(change.ratio)}{'?' if _tokens_could_be_chance(arm) else ''}"
 
 
-def _wait_ratio(row: Json) -> str:
-    ratio, low, high = (row.get(f"wait_s_ratio{ending}") for ending in ("", "_low", "_high"))
-    if ratio is None:
+def _wait_ratio(arm: ArmSummary) -> str:
+    change = arm.comparison.wait
+    if change is None:
         return ""
-    if low is None or high is None:
-        return f"×{_factor(ratio)}"
-    return f"×{_factor(ratio)} ({_factor(low)}–{_factor(high)})"
+    if change.interval is None:
+        return f"×{_factor(change.ratio)}"
+    return f"×{_factor(change.ratio)} ({_factor(change.interval.low)}–{_factor(change.interval.high)})"
 
 
-def headline(rows: list[Json], title: str = "Per conversation", against: str = "baseline") -> Table:
-    spec = ".2f" if min((row["wait_s"] for row in rows if row["wait_s"]), default=0) >= 1 else ".3f"
+def _verdict(arm: ArmSummary) -> str:
+    verdict = arm.comparison.verdict
+    return f"{verdict} ({arm.failed})" if arm.failed and arm.source != "demo" else verdict
 
-    def cells(row: Json) -> list[str]:
-        return [
-            cell(row, "uncached_per_conversation"),
-            _token_ratio(row),
-            cell(row, "wait_s", spec),
-            _wait_ratio(row),
-            facts_kept(row),
-            text_kept(row),
-            f"{row['verdict']} ({row['failed']})" if row["failed"] and row["source"] != "demo" else row["verdict"],
-        ]
 
-    header = ["Uncached\ntokens", f"Against\n{against}", "Wait\n(s)", f"Against\n{against}"]
-    header += ["Facts\nkept", "Text\nkept", "Verdict"]
+def headline(arms: Arms, title: str = "Per conversation", against: str = "baseline") -> Table:
+    least_wait_s = min((arm.times.wait_s for arm in arms if arm.times.wait_s), default=0)
+    columns = [
+        numbers("Uncached\ntokens", lambda arm: arm.tokens.uncached_per_conversation),
+        Column(f"Against\n{against}", _token_ratio),
+        numbers("Wait\n(s)", lambda arm: arm.times.wait_s, ".2f" if least_wait_s >= 1 else ".3f"),
+        Column(f"Against\n{against}", _wait_ratio),
+        Column("Facts\nkept", facts_kept),
+        Column("Text\nkept", text_kept),
+        Column("Verdict", _verdict, is_text=True),
+    ]
     caption = []
-    units = dict.fromkeys(row["unit"] for row in rows if row.get("wait_s_ratio_low") is not None)
+    units = dict.fromkeys(arm.comparison.unit for arm in arms if arm.comparison.wait and arm.comparison.wait.interval)
     if units:
         caption.append(f"In brackets: 95% intervals that hold for all arms at once, paired by {' or '.join(units)}.")
-    if any(_token_ratio(row).endswith("?") for row in rows):
+    if any(map(_tokens_could_be_chance, arms)):
         caption.append("A ratio with ? could be chance.")
-    return arm_table(title, header, rows, cells, " ".join(caption))
+    return arm_table(title, columns, arms, " ".join(caption), marks_status=False)
 
 
-def against_earlier(comparison: Comparison) -> Table:
-    return headline([later for _, later in comparison.pairs], "This run against the earlier one", "earlier")
-
-
-def demo_columns(rows: list[Json], cache_price_ratio: float) -> Table | None:
-    columns = {
-        "Iters": ("turns", ",d"),
-        "1st\nTTFT": ("first_ttft_s", ".3f"),
-        "Avg\nTTFT": ("mean_ttft_s", ".3f"),
-        "Total\n(s)": ("total_s", ".3f"),
-        "Prompt": ("prompt_tokens", ",d"),
-        "Cached": ("cached_tokens", ",d"),
-        "Hit%": ("hit_pct", ".1f"),
-        "Cache%": ("cache_pct", ".1f"),
-        "Bill.Tok": ("billable_tokens", ",.0f"),
-        "Save%": ("save_pct", ".1f"),
-    }
+def demo_columns(arms: Arms, cache_price_ratio: float) -> Table:
+    columns = [
+        numbers("Iters", lambda arm: arm.turns),
+        numbers("1st\nTTFT", lambda arm: arm.times.first_ttft_s, ".3f"),
+        numbers("Avg\nTTFT", lambda arm: arm.times.mean_ttft_s, ".3f"),
+        numbers("Total\n(s)", lambda arm: arm.times.total_s, ".3f"),
+        numbers("Prompt", lambda arm: arm.tokens.prompt_tokens),
+        numbers("Cached", lambda arm: arm.tokens.cached_tokens),
+        numbers("Hit%", lambda arm: arm.tokens.hit_pct, ".1f"),
+        CACHE_PCT,
+        numbers("Bill.Tok", lambda arm: arm.tokens.billable_tokens),
+        numbers("Save%", lambda arm: arm.tokens.save_pct, ".1f"),
+    ]
     caption = (
         f"Hit% counts any cached token, so it ranks nothing. Bill.Tok prices a cached token at {cache_price_ratio:g}."
     )
-    return _table("Whole arm", columns, rows, caption)
+    return arm_table("Whole arm", columns, arms, caption)
 
 
-def under_load(rows: list[Json]) -> Table | None:
-    columns = {f"TTFT\np{rank} (s)": (f"ttft_p{rank}_s", ".3f") for rank in (50, 90, 99)}
-    columns |= {
-        "Target\n(s)": ("ttft_target_s", "g"),
-        "Within\ntarget%": ("within_target_pct", ".1f"),
-        "Turns\nper s": ("turns_per_s", ".2f"),
-        "Output\ntokens/s": ("output_tokens_per_s", ",.0f"),
-        "Late\np99 (s)": ("late_p99_s", ".3f"),
-    }
-    return _table("Under load", columns, rows, "A turn is within the target if its TTFT and lateness together are.")
+def ledger(arms: Arms) -> Table:
+    arms = [arm for arm in arms if arm.ledger.new_tokens is not None]
+    named = arm_table("", [], arms)
+    table = ledger_table([row[0] for row in named.rows], [arm.fields() for arm in arms])
+    return replace(table, groups=named.groups)
 
 
-def affinity(rows: list[Json], place: str) -> Table | None:
-    """`place` is slot or replica."""
-    columns = {"Affinity%": (f"{place}_affinity_pct", ".1f"), "Switches": (f"{place}_switches", ",d")}
-    columns |= {"On the\nbusiest%": ("busiest_replica_pct", ".0f")} if place == "replica" else {}
-    caption = f"Affinity is the share of later turns on the {place} of the turn before. That does not prove a hit."
-    return _table(f"{place.capitalize()}s", columns | {"Cache%": ("cache_pct", ".1f")}, rows, caption)
+def under_load(arms: Arms) -> Table:
+    columns = [
+        numbers("TTFT\np50 (s)", lambda arm: arm.load.ttft_p50_s, ".3f"),
+        numbers("TTFT\np90 (s)", lambda arm: arm.load.ttft_p90_s, ".3f"),
+        numbers("TTFT\np99 (s)", lambda arm: arm.load.ttft_p99_s, ".3f"),
+        numbers("Target\n(s)", lambda arm: arm.load.ttft_target_s, "g"),
+        numbers("Within\ntarget%", lambda arm: arm.load.within_target_pct, ".1f"),
+        numbers("Turns\nper s", lambda arm: arm.load.turns_per_s, ".2f"),
+        numbers("Output\ntokens/s", lambda arm: arm.load.output_tokens_per_s),
+        numbers("Late\np99 (s)", lambda arm: arm.load.late_p99_s, ".3f"),
+    ]
+    return arm_table("Under load", columns, arms, "A turn is within the target if its TTFT and lateness together are.")
 
 
-def compactions(rows: list[Json]) -> Table | None:
-    columns = {
-        "Paths": ("compaction_paths", ""),
-        "Summary\nprompt": ("summary_prompt_tokens", ",.0f"),
-        "Cache%": ("summary_cache_pct", ".1f"),
-        "Prefill\n(s)": ("summary_prefill_s", ".3f"),
-        "Decode\n(s)": ("summary_decode_s", ".3f"),
-        "Turn after\n(s)": ("turn_after_ttft_s", ".3f"),
-    }
+def slots(arms: Arms) -> Table:
+    columns = [
+        numbers("Affinity%", lambda arm: arm.affinity.slot_affinity_pct, ".1f"),
+        numbers("Switches", lambda arm: arm.affinity.slot_switches),
+        CACHE_PCT,
+    ]
+    caption = "Affinity is the share of later turns on the slot of the turn before. That does not prove a hit."
+    return arm_table("Slots", columns, arms, caption)
+
+
+def replicas(arms: Arms) -> Table:
+    columns = [
+        numbers("Affinity%", lambda arm: arm.affinity.replica_affinity_pct, ".1f"),
+        numbers("Switches", lambda arm: arm.affinity.replica_switches),
+        numbers("On the\nbusiest%", lambda arm: arm.load.busiest_replica_pct),
+        CACHE_PCT,
+    ]
+    caption = "Affinity is the share of later turns on the replica of the turn before. That does not prove a hit."
+    return arm_table("Replicas", columns, arms, caption)
+
+
+def compactions(arms: Arms) -> Table:
+    columns = [
+        Column("Paths", lambda arm: arm.side_work.compaction_paths or "-", is_text=True),
+        numbers("Summary\nprompt", lambda arm: arm.side_work.summary_prompt_tokens),
+        numbers("Cache%", lambda arm: arm.side_work.summary_cache_pct, ".1f"),
+        numbers("Prefill\n(s)", lambda arm: arm.side_work.summary_prefill_s, ".3f"),
+        numbers("Decode\n(s)", lambda arm: arm.side_work.summary_decode_s, ".3f"),
+        numbers("Turn after\n(s)", lambda arm: arm.side_work.turn_after_ttft_s, ".3f"),
+    ]
     caption = "Means. Prefill is the summary requests' TTFT, and decode the rest of their time."
-    return _table("Compactions", columns, [row for row in rows if row.get("compactions")], caption)
+    return arm_table("Compactions", columns, [arm for arm in arms if arm.side_work.compactions], caption)
 
 
-def background(rows: list[Json]) -> Table | None:
-    columns = {
-        "Worst\nstall (s)": ("worst_stall_s", ".3f"),
-        "Requests\nin pauses": ("background_requests", ",d"),
-        "Aban-\ndoned": ("abandoned_requests", ",d"),
-        "Their\nprefill": ("background_tokens", ",d"),
-        "Their\ntime (s)": ("background_s", ".2f"),
-    }
+def background(arms: Arms) -> Table | None:
+    if not any(arm.side_work.background_requests for arm in arms):
+        return None
+    columns = [
+        numbers("Worst\nstall (s)", lambda arm: arm.times.worst_stall_s, ".3f"),
+        numbers("Requests\nin pauses", lambda arm: arm.side_work.background_requests),
+        numbers("Abandoned", lambda arm: arm.side_work.abandoned_requests),
+        numbers("Their\nprefill", lambda arm: arm.side_work.background_tokens),
+        numbers("Their\ntime (s)", lambda arm: arm.side_work.background_s, ".2f"),
+    ]
     caption = "The worst stall is a conversation's longest wait for one turn. The rest are sums over the arm."
-    return _table(
-        "Stalls and background work", columns, rows if any(r.get("background_requests") for r in rows) else [], caption
+    return arm_table("Stalls and background work", columns, arms, caption)
+
+
+def _moves_text(arm: ArmSummary) -> bool:
+    """Says whether the arm took text out of its prompts, or was asked about that text."""
+    kept, work = arm.retention, arm.side_work
+    looked_up = work.recoveries or work.rereads
+    return bool(
+        kept.facts_in_archive_pct or kept.facts_answered_pct or looked_up or work.compactions or work.eviction_paths
     )
 
 
-def retention(rows: list[Json]) -> Table | None:
-    telling = ("facts_in_archive_pct", "facts_answered_pct", "recoveries", "rereads", "compactions", "eviction_paths")
-    if not any(row.get(field) for row in rows for field in telling) or not any(row.get("facts") for row in rows):
+def _share(pct: float | None) -> str:
+    return "-" if pct is None else f"{pct:.0f}%"
+
+
+def retention(arms: Arms) -> Table | None:
+    if not any(map(_moves_text, arms)):
         return None
-
-    def cells(row: Json) -> list[str]:
-        return [
-            facts_kept(row),
-            cell(row, "facts_in_archive_pct", ".0%", 100),
-            "-" if row["facts_answered_pct"] is None else f"{row['facts_answered_pct']:.0f}%",
-            cell(row, "recoveries"),
-            cell(row, "rereads"),
-            cell(row, "request_cache_pct", ".1f"),
-            cell(row, "cost", ".3g"),
-        ]
-
-    header = ["Facts in\nprompt", "Only in\narchive", "An-\nswered", "Recov-\neries", "Re-\nreads"]
+    columns = [
+        Column("Facts in\nprompt", facts_kept),
+        Column("Only in\narchive", lambda arm: _share(arm.retention.facts_in_archive_pct)),
+        Column("Answered", lambda arm: _share(arm.retention.facts_answered_pct)),
+        numbers("Recoveries", lambda arm: arm.side_work.recoveries),
+        numbers("Rereads", lambda arm: arm.side_work.rereads),
+        numbers("Cache% by\nrequest", lambda arm: arm.tokens.request_cache_pct, ".1f"),
+        numbers("Cost", lambda arm: arm.cost, ".3g"),
+    ]
     caption = (
         "With ≥, a scripted summary might hold more. Cost is for the whole arm, at the prices for cached, "
         "uncached and output tokens; a serial turn has one output token."
     )
-    scored = [row for row in rows if row["facts"]]
-    return arm_table("Retention and cost", [*header, "Cache% by\nrequest", "Cost"], scored, cells, caption)
+    return arm_table("Retention and cost", columns, [arm for arm in arms if arm.retention.facts], caption)

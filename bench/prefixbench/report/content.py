@@ -5,16 +5,15 @@ from functools import cached_property
 from pathlib import Path
 
 from prefixbench.analysis import summary
-from prefixbench.analysis.demo import demo_rows
-from prefixbench.analysis.regression import Comparison
+from prefixbench.analysis.arm_summary import ArmSummary
+from prefixbench.analysis.demo import demo_summaries
+from prefixbench.analysis.regression import RunComparison, compare_runs
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.analysis.tables import Run, load
 from prefixbench.core.errors import UserError
-from prefixbench.core.messages import Json
 from prefixbench.misses.findings import Finding, counted, findings
 from prefixbench.report import arm_tables
 from prefixbench.report.advice import advice
-from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.table import Table
 from prefixbench.report.words import DEMO_NOTES, run_notes, run_title
 
@@ -22,12 +21,12 @@ from prefixbench.report.words import DEMO_NOTES, run_notes, run_title
 @dataclass
 class Report:
     title: str
-    rows: list[Json]
+    rows: list[ArmSummary]
     notes: list[str]
     cache_price_ratio: float
     run: Run | None = None
     shows_text: bool = False
-    comparison: Comparison | None = None
+    comparison: RunComparison | None = None
 
     @property
     def verdicts(self) -> list[str]:
@@ -40,25 +39,14 @@ class Report:
 
     @cached_property
     def tables(self) -> list[Table]:
-        rows = self.rows
-        tables = [arm_tables.headline(rows), self.comparison and arm_tables.against_earlier(self.comparison)]
-        tables += [arm_tables.demo_columns(rows, self.cache_price_ratio)]
+        tables: list[Table | None] = [arm_tables.headline(self.rows)]
+        if self.comparison:
+            later = [arm for _, arm in self.comparison.pairs]
+            tables.append(arm_tables.headline(later, "This run against the earlier one", "earlier"))
+        tables.append(arm_tables.demo_columns(self.rows, self.cache_price_ratio))
         if self.run:
-            arms, servers = self.run.meta["arms"], self.run.meta["servers"]
-            competing = [row for row in rows if arms[row["arm"]]["load"]["competing"]]
-            replicated = [row for row in rows if servers.get(arms[row["arm"]]["server"], {}).get("replicas", 1) > 1]
-            tables += [
-                ledger_table([row for row in rows if row["new_tokens"] is not None]),
-                arm_tables.under_load([row for row in rows if arms[row["arm"]]["load"]["overlapping"]]),
-                arm_tables.affinity(
-                    competing if self.run.requests.slot.nunique() > 1 and not replicated else [], "slot"
-                ),
-                arm_tables.affinity(replicated, "replica"),
-                arm_tables.compactions(rows),
-                arm_tables.background(rows),
-                arm_tables.retention(rows),
-            ]
-        return [table for table in tables if table]
+            tables += _detail_tables(self.run, self.rows)
+        return [table for table in tables if table and table.rows]
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -66,6 +54,27 @@ class Report:
             return []
         entries = counted(entry for entries in self.run.entries.values() for entry in entries)
         return findings(entries, self.run.excerpts if self.shows_text else {})
+
+
+def _detail_tables(run: Run, arms: list[ArmSummary]) -> list[Table | None]:
+    competing, replicated = [], []
+    for arm in arms:
+        settings = run.meta["arms"][arm.arm]
+        server = run.meta["servers"].get(settings["server"])
+        if settings["load"]["competing"]:
+            competing.append(arm)
+        if server and server["replicas"] > 1:
+            replicated.append(arm)
+    shows_slots = run.requests.slot.nunique() > 1 and not replicated
+    return [
+        arm_tables.ledger(arms),
+        arm_tables.under_load([arm for arm in arms if arm.overlapping]),
+        arm_tables.slots(competing) if shows_slots else None,
+        arm_tables.replicas(replicated),
+        arm_tables.compactions(arms),
+        arm_tables.background(arms),
+        arm_tables.retention(arms),
+    ]
 
 
 def run_report(
@@ -101,8 +110,8 @@ def reports(
         else:
             raise UserError(f"{path} has no run.json and no result_*.json: give a run folder.")
     if len(found) == 2 and found[0].run and found[1].run:
-        found[1].comparison = Comparison.of(found[0].run, found[0].rows, found[1].run, found[1].rows)
+        found[1].comparison = compare_runs(found[0].run, found[0].rows, found[1].run, found[1].rows)
     if demo_files:
-        rows = demo_rows(demo_files, cache_price_ratio)
+        rows = demo_summaries(demo_files, cache_price_ratio)
         found.append(Report("Results of the KV cache demo", rows, DEMO_NOTES, cache_price_ratio))
     return found

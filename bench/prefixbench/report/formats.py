@@ -3,12 +3,10 @@
 import csv
 import json
 import sys
+from typing import Any
 
-from prefixbench.core.messages import Json
 from prefixbench.report.content import Report
 from prefixbench.report.table import inert, markdown_table, markdown_text, plain, print_table, terminal
-
-COMPARED_FIELDS = ("_change", "_ratio", "_low", "_high", "verdict")  # by the ending of their names
 
 
 def print_reports(reports: list[Report], form: str) -> None:
@@ -32,12 +30,15 @@ def print_reports(reports: list[Report], form: str) -> None:
             _print(report)
 
 
-def _rows(report: Report) -> list[Json]:
-    later = {row["arm"]: row for _, row in report.comparison.pairs} if report.comparison else {}
-    rows = [{**row, "run": report.run and report.run.folder.name} for row in report.rows]
-    for row in rows:
-        compared = later.get(row["arm"], {})
-        row |= {f"earlier_{key}": value for key, value in compared.items() if key.endswith(COMPARED_FIELDS)}
+def _rows(report: Report) -> list[dict[str, Any]]:
+    """Gives each arm's flat fields, and those of its comparison with an earlier run."""
+    against_earlier = {arm.arm: arm.comparison for _, arm in report.comparison.pairs} if report.comparison else {}
+    rows = []
+    for arm in report.rows:
+        row = arm.fields() | {"run": report.run.folder.name if report.run else None}
+        if arm.arm in against_earlier:
+            row |= {f"earlier_{name}": value for name, value in against_earlier[arm.arm].fields().items()}
+        rows.append(row)
     return rows
 
 

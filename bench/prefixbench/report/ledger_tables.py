@@ -2,15 +2,14 @@
 
 import csv
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from prefixbench.core.errors import printable, several
-from prefixbench.core.messages import Json
 from prefixbench.misses.findings import Finding
-from prefixbench.report.table import Table, arm_table, inert, plain, print_table, terminal
-from prefixbench.results.ledger_lines import PARTS
+from prefixbench.report.table import Table, inert, plain, print_table, terminal
 
 if TYPE_CHECKING:
     from prefixbench.misses.explanation import Explanation
@@ -18,28 +17,31 @@ if TYPE_CHECKING:
 MOST_FINDINGS = 10
 
 
-def ledger_table(rows: list[Json]) -> Table | None:
-    if not rows:
-        return None
-    columns = {"prompt_tokens": "prompt"} | PARTS | {"reply_tokens": "reply in new"}
-    if all(row["cached_tokens"] is None for row in rows):
-        columns = {"prompt_tokens": "prompt", "reusable_tokens": "reusable"} | {
-            field: name for field, name in columns.items() if field != "prompt_tokens" and rows[0][field] is not None
-        }
+LEDGER_HEADINGS = {
+    "prompt_tokens": "Prompt",
+    "reusable_tokens": "Reusable",
+    "cached_tokens": "Cached",
+    "new_tokens": "New",
+    "resent_client_tokens": "Resent:\nclient",
+    "resent_template_tokens": "Resent:\ntemplate",
+    "rounding_tokens": "Rounding",
+    "lost_tokens": "Lost in\nserver",
+    "unexplained_tokens": "Unex-\nplained",
+    "reply_tokens": "(reply\nin new)",
+}
 
-    def cells(row: Json) -> list[str]:
-        counts = ["unknown" if row[field] is None else f"{row[field]:,}" for field in columns]
-        return [*counts, "-" if row["reuse_pct"] is None else f"{row['reuse_pct']:.1f}"]
 
-    broken = {
-        "resent: client": "resent:\nclient",
-        "resent: template": "resent:\ntemplate",
-        "unexplained": "unex-\nplained",
-    }
-    broken |= {"lost in server": "lost in\nserver", "reply in new": "(reply\nin new)", "rounding": "round-\ning"}
-    header = [*(broken.get(name, name).capitalize() for name in columns.values()), "Reuse%"]
+def ledger_table(names: list[str], sums: Sequence[Mapping[str, Any]]) -> Table:
+    """`sums` holds the ledger's totals for each name. Without cached counts, only the client's parts are shown."""
+    fields = [field for field in LEDGER_HEADINGS if field != "reusable_tokens"]
+    if all(own["cached_tokens"] is None for own in sums):
+        fields = [field for field in LEDGER_HEADINGS if any(own[field] is not None for own in sums)]
+    rows = []
+    for name, own in zip(names, sums, strict=True):
+        counts = ["unknown" if own[field] is None else f"{own[field]:,}" for field in fields]
+        rows.append([name, *counts, "-" if own["reuse_pct"] is None else f"{own['reuse_pct']:.1f}"])
     caption = "The parts add up to the prompt. Reuse% is the share of what was sent before that is still reusable."
-    return arm_table("Ledger (tokens)", header, rows, cells, caption)
+    return Table("Ledger (tokens)", ["Arm", *(LEDGER_HEADINGS[field] for field in fields), "Reuse%"], rows, caption)
 
 
 def finding_title(finding: Finding) -> str:
@@ -92,8 +94,8 @@ def _print_text(explanation: "Explanation") -> None:
         sides = f", and {several(row['side_requests'], 'side request')}" if row["side_requests"] else ""
         turns = several(row["requests"] - row["side_requests"], "request")
         console.print(f"{turns} in {several(row['conversations'], 'conversation')}{sides}.\n")
-    if table := ledger_table(rows):
-        print_table(console, table)
+    if rows:
+        print_table(console, ledger_table([row["arm"] for row in rows], rows))
     if not findings:
         console.print(f"{_without_findings(explanation)}\n", soft_wrap=True)
     for rank, finding in enumerate(findings[:MOST_FINDINGS], 1):

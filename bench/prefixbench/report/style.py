@@ -1,12 +1,13 @@
-"""What all figures share."""
+"""Gives all figures the same colours, type and layout."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from prefixbench.core.messages import Json
+from prefixbench.analysis.arm_summary import ArmSummary
 
 # Paul Tol's muted scheme, which colour-blind readers can tell apart. Past it, the marker differs too.
 PALETTE = ("#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77", "#AA4499", "#44AA99", "#882255", "#999933")
@@ -40,14 +41,28 @@ STYLE: Any = {
 }
 
 
-def looks(rows: Sequence[Json]) -> dict[str, Json]:
-    """For each arm, its strategy's colour, marker and name. With one strategy, the arms themselves differ."""
-    key = "label" if len({row["label"] for row in rows}) > 1 or len(rows) == 1 else "group"
+class Look(TypedDict):
+    """How one strategy is drawn, under matplotlib's names."""
+
+    color: str
+    marker: str
+    label: str
+
+
+def looks_by_name(names: Iterable[str]) -> dict[str, Look]:
     found = {}
-    for number, name in enumerate(dict.fromkeys(row[key] for row in rows)):
+    for number, name in enumerate(dict.fromkeys(names)):
         colour = PALETTE[(number - 1) % len(PALETTE)] if number else BASELINE_GREY
-        found[name] = {"color": colour, "marker": MARKERS[number % len(MARKERS)], "label": short(name)}
-    return {row["arm"]: found[row[key]] for row in rows}
+        found[name] = Look(color=colour, marker=MARKERS[number % len(MARKERS)], label=short(name))
+    return found
+
+
+def looks(arms: Sequence[ArmSummary]) -> dict[str, Look]:
+    """Gives each arm the look of its strategy. With one strategy, the arms themselves differ."""
+    by_strategy = len({arm.label for arm in arms}) > 1 or len(arms) == 1
+    names = {arm.arm: arm.label if by_strategy else arm.group for arm in arms}
+    found = looks_by_name(names.values())
+    return {arm: found[name] for arm, name in names.items()}
 
 
 def short(name: str, most_chars: int = 46) -> str:
@@ -60,7 +75,7 @@ def first_of(shown: int, count: int, what: str) -> str:
 
 def panels(title: str, count: int, columns: int, height_in: float, **shared: Any) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(WIDTH_IN, 0.6 + height_in * rows))
     figure.suptitle(title, x=0.005, ha="left")
     grid = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)

@@ -1,57 +1,47 @@
 """A table of text, and its terminal and Markdown forms."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import groupby
 
+from rich import box
+from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from prefixbench.core.errors import printable
-from prefixbench.core.messages import Json
 
 WIDTH = 100
+LEAST_NAME_WIDTH = 12
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
-    header: list[str]
+    header: list[str]  # a line break in a heading is kept in the terminal
     rows: list[list[str]]
     caption: str = ""
     groups: list[str] = field(default_factory=list)  # for each row, the heading that it stands under
+    text_columns: tuple[int, ...] = (0,)  # these hold words, and all others numbers
 
     def is_text(self, column: int) -> bool:
-        return column == 0 or self.header[column] in ("Verdict", "Paths")
+        return column in self.text_columns
 
     @property
     def sections(self) -> list[tuple[str, list[list[str]]]]:
-        pairs = zip(self.groups or [""] * len(self.rows), self.rows, strict=True)
-        return [(group, [row for _, row in rows]) for group, rows in groupby(pairs, lambda pair: pair[0])]
+        """Gives each heading with the rows under it."""
+        sections: list[tuple[str, list[list[str]]]] = []
+        for index, row in enumerate(self.rows):
+            group = self.groups[index] if self.groups else ""
+            if not sections or sections[-1][0] != group:
+                sections.append((group, []))
+            sections[-1][1].append(row)
+        return sections
 
 
-def arm_table(
-    title: str, header: list[str], rows: list[Json], cells: Callable[[Json], list[str]], caption: str = ""
-) -> Table:
-    """A row for each arm. Where arms share a point of the sweep, it is named once, above them."""
-    groups = [row.get("group", "") for row in rows]
-    grouped = any(groups) and len(set(groups)) < len(rows)
-    names = [row["label"] if grouped else row["arm"] for row in rows]
-    marks = ["" if row.get("status", "ok") == "ok" or "Verdict" in header else f" ({row['status']})" for row in rows]
-    body = [[name + mark, *cells(row)] for name, mark, row in zip(names, marks, rows, strict=True)]
-    return Table(title, ["Arm", *header], body, caption, groups if grouped else [])
-
-
-def cell(row: Json, field: str, spec: str = ",.0f", divisor: int = 1) -> str:
-    if row.get(field) is None:
-        return "unknown" if row["turns"] else "-"
-    return format(row[field] if divisor == 1 else row[field] / divisor, spec)
-
-
-def plain(text: str) -> Text:
-    """Text that cannot steer a terminal."""
-    return Text(printable(text))
+def plain(text: str, style: str = "") -> Text:
+    """Gives text that cannot steer a terminal."""
+    return Text(printable(text), style)
 
 
 def terminal() -> Console:
@@ -61,35 +51,37 @@ def terminal() -> Console:
 
 
 def print_table(console: Console, table: Table) -> None:
-    """A name that is too long gets a line of its own, so that no digit is ever cut off."""
-    split = [name.split("\n") for name in table.header]
-    header = [[([""] * 2 + lines)[index] for lines in split] for index in range(-max(map(len, split)), 0)]
-    widths = [max(len(row[column]) for row in (*header, *table.rows)) for column in range(len(split))]
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= console.width else " "
-    widths[0] = max(3, min(widths[0], console.width - sum(widths[1:]) - len(gap) * (len(widths) - 1)))
-
-    def show(row: list[str], style: str = "") -> None:
-        if len(row[0]) > widths[0]:
-            console.print(plain(row[0]), style=style)
-            row = ["", *row[1:]]
-        cells = (
-            text.ljust(w) if table.is_text(i) else text.rjust(w)
-            for i, (text, w) in enumerate(zip(row, widths, strict=True))
-        )
-        console.print(plain(gap.join(cells).rstrip()), style=style, soft_wrap=True)
-
-    console.print(plain(table.title), style="bold")
-    for row in header:
-        show(row, "bold")
-    console.print("─" * (sum(widths) + len(gap) * (len(widths) - 1)), soft_wrap=True)
+    """Only words are wrapped. Where the numbers alone are too wide, the table is too, so that no digit is cut."""
+    widths = [_width(table, column) for column in range(len(table.header))]
+    numbers_width = sum(width for column, width in enumerate(widths) if not table.is_text(column))
+    least_width = numbers_width + len(widths) + LEAST_NAME_WIDTH * len(table.text_columns)
+    has_room = sum(widths) + 2 * len(widths) <= console.width
+    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(has_room), 0, 0))
+    for column, heading in enumerate(table.header):
+        if table.is_text(column):
+            grid.add_column(plain(heading), overflow="fold")
+        else:
+            grid.add_column(plain(heading), justify="right", no_wrap=True)
     for group, rows in table.sections:
         if group:
-            console.print(plain(f"{group}:"), style="italic")
+            grid.add_row(plain(f"{group}:", "italic"))
         for row in rows:
-            show(row)
+            grid.add_row(*map(plain, row))
+    console.print(plain(table.title, "bold"))
+    for line in console.render_lines(grid, console.options.update_width(max(console.width, least_width)), pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
     if table.caption:
-        console.print(plain(table.caption), style="dim")
+        console.print(plain(table.caption, "dim"))
     console.print()
+
+
+def _width(table: Table, column: int) -> int:
+    texts = [*table.header[column].split("\n"), *(row[column] for row in table.rows)]
+    if column == 0:
+        texts += [f"{group}:" for group in table.groups]
+    return max(map(cell_len, texts))
 
 
 def markdown_text(text: str) -> str:
@@ -97,15 +89,15 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_table(table: Table) -> str:
-    rule = ["---" if table.is_text(column) else "---:" for column in range(len(table.header))]
-    header, rows = list(map(markdown_text, table.header)), []
+    columns = range(len(table.header))
+    rows = [list(map(markdown_text, table.header)), ["---" if table.is_text(column) else "---:" for column in columns]]
     for group, own in table.sections:
-        rows += [[f"*{markdown_text(group)}*", *[""] * (len(header) - 1)]] if group else []
+        if group:
+            rows.append([f"*{markdown_text(group)}*" if column == 0 else "" for column in columns])
         rows += [list(map(markdown_text, row)) for row in own]
-    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
-    return "\n\n".join(
-        filter(None, [f"**{markdown_text(table.title)}**", "\n".join(lines), markdown_text(table.caption)])
-    )
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    parts = [f"**{markdown_text(table.title)}**", "\n".join(lines), markdown_text(table.caption)]
+    return "\n\n".join(part for part in parts if part)
 
 
 def inert(value: object) -> object:

@@ -7,11 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from prefixbench.analysis.conversations import timed
 from prefixbench.analysis.stats import LEAST_UNITS, t_quantile
-from prefixbench.analysis.summary import timed
-from prefixbench.core.messages import Json
 from prefixbench.report.content import Report
-from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, first_of, legend, looks, panels, short
+from prefixbench.report.style import MARKERS, PALETTE, PART_COLOURS, Look, first_of, legend, looks, panels, short
 from prefixbench.results.ledger_lines import PARTS
 
 MOST_PANELS = 12
@@ -19,20 +18,20 @@ MOST_GROUPS = 4
 MOST_MARKS = 200
 
 
-def _by_group(report: Report, title: str, unit: str, draw: Callable[[Axes, pd.DataFrame, Json], None]) -> Figure | None:
+def _by_group(report: Report, title: str, unit: str, draw: Callable[[Axes, pd.DataFrame, Look], None]) -> Figure | None:
     """A panel for each point of the sweep, with a line for each strategy."""
-    rows, styles = [row for row in report.rows if row["status"] == "ok"], looks(report.rows)
+    rows, styles = [row for row in report.rows if row.is_ok], looks(report.rows)
     if not report.run or not rows:
         return None
-    several = len({row["label"] for row in rows}) > 1
-    groups = list(dict.fromkeys(row["group"] if several else "" for row in rows))
+    several = len({row.label for row in rows}) > 1
+    groups = list(dict.fromkeys(row.group if several else "" for row in rows))
     title += first_of(MOST_GROUPS, len(groups), "settings")
     figure, grid = panels(title, min(len(groups), MOST_GROUPS), 2, 2.6)
     requests = timed(report.run.requests)
     turns = dict(iter(requests[requests.kind == "turn"].groupby("arm")))
     for axes, group in zip(grid, groups, strict=False):
-        for row in [row for row in rows if not several or row["group"] == group][:MOST_PANELS]:
-            draw(axes, turns[row["arm"]], styles[row["arm"]])
+        for row in [row for row in rows if not several or row.group == group][:MOST_PANELS]:
+            draw(axes, turns[row.arm], styles[row.arm])
         axes.set(title=short(group), xlabel="Turn", ylabel=unit, ylim=(0, None))
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     legend(figure)
@@ -40,27 +39,30 @@ def _by_group(report: Report, title: str, unit: str, draw: Callable[[Axes, pd.Da
 
 
 def ttft_by_turn(report: Report) -> Figure | None:
-    def draw(axes: Axes, turns: pd.DataFrame, style: Json) -> None:
+    def draw(axes: Axes, turns: pd.DataFrame, style: Look) -> None:
         times = turns.ttft_s.astype(float).groupby(turns.turn.astype(int)).agg(["mean", "sem", "count"])
-        margin = times["sem"] * [t_quantile(n - 1) if n >= LEAST_UNITS else 0 for n in times["count"]]
         axes.plot(times["mean"], ms=3.5, lw=1.2, markevery=1 + len(times) // 40, **style)
+        if len(report.rows) == 1:  # the band needs scipy, which a run of one arm must not load
+            return
+        margin = times["sem"] * [t_quantile(n - 1) if n >= LEAST_UNITS else 0 for n in times["count"]]
         limits = axes.dataLim.frozen()  # a wide band must not flatten the lines
         axes.fill_between(
             times.index, times["mean"] - margin, times["mean"] + margin, color=style["color"], alpha=0.1, lw=0
         )
         axes.dataLim = limits
 
-    if all(row["mean_ttft_s"] is None for row in report.rows):
+    if all(row.times.mean_ttft_s is None for row in report.rows):
         return None
-    return _by_group(report, "Mean TTFT by turn, with its 95% interval", "TTFT (s)", draw)
+    band = ", with its 95% interval" if len(report.rows) > 1 else ""
+    return _by_group(report, f"Mean TTFT by turn{band}", "TTFT (s)", draw)
 
 
 def context_size(report: Report) -> Figure | None:
-    if not report.run or all(row["prompt_tokens"] is None for row in report.rows):
+    if not report.run or all(row.tokens.prompt_tokens is None for row in report.rows):
         return None
     cuts = report.run.events[report.run.events.freed_tokens > 0]
 
-    def draw(axes: Axes, turns: pd.DataFrame, style: Json) -> None:
+    def draw(axes: Axes, turns: pd.DataFrame, style: Look) -> None:
         first = turns.iloc[0]
         own = turns[(turns.conversation == first.conversation) & (turns.repeat == first["repeat"])]
         axes.plot(
@@ -75,7 +77,7 @@ def context_size(report: Report) -> Figure | None:
 
 def cache_map(report: Report) -> Figure | None:
     entries = report.run.entries if report.run else {}
-    arms = [row["arm"] for row in report.rows if row["status"] == "ok" and row["arm"] in entries]
+    arms = [row.arm for row in report.rows if row.is_ok and row.arm in entries]
     if not arms:
         return None
     title = "Each request of the first conversation, token by token" + first_of(MOST_PANELS, len(arms), "arms")
