@@ -6,10 +6,11 @@ import pytest
 
 from prefixbench import UserError
 from prefixbench.caches import Blocks, Radix, Slots, rules
-from prefixbench.caches.flags import llamacpp_cache, sglang_cache, vllm_cache
-from prefixbench.config.server import ServerConfig
 from prefixbench.core.prefix import as_tokens
-from prefixbench.engines import Engine
+from prefixbench.engines.llamacpp.modelling import llamacpp_cache
+from prefixbench.engines.sglang.modelling import sglang_cache
+from prefixbench.engines.user_flags import UserFlags
+from prefixbench.engines.vllm.modelling import vllm_cache
 from prefixbench.models.shape import ModelShape
 from token_traffic import WORD, traffic
 
@@ -20,7 +21,7 @@ TEXT = as_tokens(range(1000, 20_000))
 
 
 def flags(*args):
-    return Engine(ServerConfig(args=list(args)))
+    return UserFlags(args)
 
 
 def vllm(shape, *args, version="0.32.0", capacity=None):

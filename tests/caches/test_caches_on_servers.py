@@ -5,8 +5,9 @@ import os
 import pytest
 
 from helpers import launched, server_settings
-from prefixbench.caches.flags import llamacpp_cache, sglang_cache, vllm_cache
 from prefixbench.core.prefix import as_tokens
+from prefixbench.engines.parts import modeller_of
+from prefixbench.engines.setup import Setup
 from token_traffic import WORD, cached_count, traffic
 
 SEED = int(os.environ.get("PREFIXBENCH_SEED", "1"))
@@ -14,11 +15,12 @@ WINDOW, RECURRENT = "weightless-window", "weightless-recurrent"
 slow = pytest.mark.engines
 
 
-def compare(tmp_path, build, calls, **settings):
+def compare(tmp_path, calls, **settings):
     """Sends the calls to a server and to its model, and gives the model's matches."""
     matches, counts = [], []
     with launched(tmp_path / "log", **server_settings(context=8192, **settings)) as (server, wait):
-        modelled = build(server.engine.model.shape, server.engine, server.resolved)
+        config = server.config.model_copy(update={"version": server.resolved.version})
+        modelled = modeller_of(Setup(config)).empty_cache()
         assert modelled.block_tokens == server.resolved.block_tokens
         for call in calls:
             prompt = as_tokens(call.prompt)
@@ -30,15 +32,11 @@ def compare(tmp_path, build, calls, **settings):
     return matches
 
 
-def llamacpp(shape, engine, resolved):
-    return llamacpp_cache(shape, engine, resolved.version, resolved.slots, engine.host_cache_mib)
-
-
 @pytest.mark.parametrize("model", [WINDOW, RECURRENT])
 def test_llamacpp(tmp_path, model):
     # b9222 aborts when a recurrent model gets exactly what its slot holds, as after a one-token request.
     outputs = (1, 2, 3, 9) if model == WINDOW else (2, 3, 9)
-    matches = compare(tmp_path, llamacpp, traffic(SEED, 45, 2400, outputs), engine="llamacpp", model=model)
+    matches = compare(tmp_path, traffic(SEED, 45, 2400, outputs), engine="llamacpp", model=model)
     assert any(match.cached_tokens < match.common_tokens for match in matches)
 
 
@@ -58,7 +56,7 @@ def test_llamacpp(tmp_path, model):
 )
 def test_llamacpp_with_flags(tmp_path, model, settings):
     calls = traffic(SEED, 150, 5000, (2, 3, 9, 40))
-    compare(tmp_path, llamacpp, calls, engine="llamacpp", model=model, **settings)
+    compare(tmp_path, calls, engine="llamacpp", model=model, **settings)
 
 
 @slow
@@ -67,25 +65,17 @@ def test_llamacpp_with_flags(tmp_path, model, settings):
     [
         (WINDOW, []),
         (WINDOW, ["--prefix-cache-retention-interval", "1024"]),
-        (RECURRENT, ["--dtype", "bfloat16"]),
-        (RECURRENT, ["--dtype", "bfloat16", "--block-size", "128"]),
-        (RECURRENT, ["--dtype", "bfloat16", "--block-size", "128", "--prefix-cache-retention-interval", "None"]),
+        (RECURRENT, []),
+        (RECURRENT, ["--prefix-cache-retention-interval", "None"]),
     ],
     ids=str,
 )
 def test_vllm(tmp_path, model, args):
-    def build(shape, engine, resolved):
-        return vllm_cache(shape, engine, resolved.version, engine.device == "cuda", resolved.cache_tokens)
-
-    compare(tmp_path, build, traffic(SEED, 120, 5000, (1, 1, 2, 3, 9, 70)), engine="vllm", model=model, args=args)
+    compare(tmp_path, traffic(SEED, 120, 5000, (1, 1, 2, 3, 9, 70)), engine="vllm", model=model, args=args)
 
 
 @slow
 @pytest.mark.parametrize("args", [[], ["--chunked-prefill-size", "1024"]], ids=str)
-def test_sglang(tmp_path, monkeypatch, args):
-    def build(shape, engine, resolved):
-        return sglang_cache(shape, engine, engine.device == "cuda", resolved.cache_tokens)
-
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+def test_sglang(tmp_path, args):
     calls = traffic(SEED, 120, 5000, (1, 1, 2, 3, 9, 70))
-    compare(tmp_path, build, calls, engine="sglang", model=WINDOW, args=args)
+    compare(tmp_path, calls, engine="sglang", model=WINDOW, args=args)

@@ -8,7 +8,7 @@ import pytest
 from capture import REQUEST
 from helpers import launched
 from prefixbench.engines import metrics
-from prefixbench.engines.llama_cpp_python import read_log
+from prefixbench.engines.llama_cpp_python.speaking import read_log
 
 
 def replayed(engine, fake, tmp_path):
@@ -23,19 +23,19 @@ def replayed(engine, fake, tmp_path):
 @pytest.mark.parametrize(("engine", "block_tokens"), [("vllm", 128), ("sglang", 1), ("mlx", 1)])
 def test_streams_and_counters(engine, block_tokens, fake, tmp_path):
     captured, server, (cold, warm) = replayed(engine, fake, tmp_path)
-    assert (server.engine.name, server.resolved.block_tokens) == (engine, block_tokens)
+    assert (server.facts.name, server.resolved.block_tokens) == (engine, block_tokens)
     assert [(reply.error, reply.output_tokens) for reply in (cold, warm)] == [(None, 3)] * 2
     assert cold.cached_tokens < 5
     assert warm.cached_tokens == cold.prompt_tokens // block_tokens * block_tokens
     assert (warm.prefill_s is not None) == (engine == "vllm")
-    before, after = (server.engine.read_counters(metrics.parse(captured[when])) for when in ("before", "after"))
-    for name in {"prompt_tokens", "cached_tokens"} & set(server.engine.counters):
+    before, after = (metrics.read_counters(metrics.parse(captured[when]), server.facts) for when in ("before", "after"))
+    for name in {"prompt_tokens", "cached_tokens"} & set(server.facts.counters):
         assert after[name] - (before[name] or 0) == getattr(cold, name) + getattr(warm, name)
 
 
 def test_llama_cpp_python_has_counts_only_in_its_log(fake, tmp_path):
     captured, server, (cold, warm) = replayed("llama-cpp-python", fake, tmp_path)
-    assert (server.engine.name, warm.error, warm.cached_tokens) == ("llama-cpp-python", None, None)
+    assert (server.facts.name, warm.error, warm.cached_tokens) == ("llama-cpp-python", None, None)
     for reply, log in zip((cold, warm), captured["logs"], strict=True):
         read_log(log, reply, 3, None)
     assert (cold.cached_tokens, warm.cached_tokens) == (0, cold.prompt_tokens)

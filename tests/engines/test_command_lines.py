@@ -9,8 +9,10 @@ import pytest
 
 from prefixbench.config.server import ServerConfig
 from prefixbench.core import hardware
-from prefixbench.engines import ENGINES, sglang
 from prefixbench.engines.install import pins, python_env
+from prefixbench.engines.parts import launcher_of
+from prefixbench.engines.setup import Setup
+from prefixbench.engines.sglang import launching as sglang
 
 pytestmark = pytest.mark.engines
 PARSERS = {
@@ -55,7 +57,7 @@ def test_the_pinned_parser_takes_the_command_line(name, device, monkeypatch, tmp
     config = ServerConfig(
         engine=name, model="weightless", cache_tokens=65_536, replicas=2, chat_template=str(tmp_path / "native.jinja")
     )
-    arguments = ENGINES[name](config).arguments(8000)
+    arguments = launcher_of(Setup(config)).arguments(8000)
     environment = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "SGLANG_USE_CPU_ENGINE": "1"}
     for extra, accepted in (([], True), (["--no-such-flag"], False)):
         command = [python, "-c", PARSERS[name], *arguments, *extra]
@@ -65,9 +67,9 @@ def test_the_pinned_parser_takes_the_command_line(name, device, monkeypatch, tmp
 
 @pytest.mark.parametrize("device", ["cuda", "metal"])
 def test_llama_server_takes_the_command_line(device, tmp_path):
-    engine = ENGINES["llamacpp"](ServerConfig(model="weightless"))
-    assert engine.program.exists()
-    engine.device = device
-    command = engine.command(8000, tmp_path).argv
+    launcher = launcher_of(Setup(ServerConfig(model="weightless")))
+    assert launcher.program.exists()
+    launcher.setup.device = device
+    command = launcher.command(8000, tmp_path).argv
     assert subprocess.run([*command, "--help"], capture_output=True).returncode == 0
     assert subprocess.run([*command, "--no-such-flag", "--help"], capture_output=True).returncode != 0

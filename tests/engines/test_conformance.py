@@ -102,7 +102,7 @@ def test_a_token_that_the_tool_parser_holds_back_is_seen(live):
     if live.name not in forced:
         pytest.skip("it cannot be made to start a tool call")
     body = live.server.body(Request([user("Look.")], TOOLS, 30, fixed_length=False)) | forced[live.name]
-    reply = live.wait(live.server.engine.chat(live.server.client, body))
+    reply = live.wait(live.server.speaker.chat(live.server.client, body))
     assert (reply.error, reply.message["content"]) == (None, "") or reply.message["content"].startswith("<tool")
     assert reply.ttft_s is not None
 

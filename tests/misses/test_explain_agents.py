@@ -22,8 +22,6 @@ from prefixbench.core.differences import Part, differences
 from prefixbench.core.messages import tool_call, tool_result, user
 from prefixbench.core.requests import Request
 from prefixbench.core.writer import Writer
-from prefixbench.engines import ENGINES
-from prefixbench.models.dialects import DIALECTS
 from prefixbench.models.prompter import Prompter
 
 TITLE = [system("Name this chat in five words."), U1]
@@ -130,10 +128,6 @@ def test_the_named_server_decides_what_an_option_costs(tmp_path, option, losing)
         assert causes(explain(log, server=server)) == ["option_changed"] * (server in losing)
     with pytest.raises(UserError, match="did you mean 'vllm'"):
         explain(log, server="vlm")
-
-
-def test_each_engine_has_its_dialect():
-    assert {name: engine.dialect for name, engine in ENGINES.items()} == DIALECTS
 
 
 def test_a_side_request_that_displaces_the_conversation(tmp_path):

@@ -42,8 +42,8 @@ def assert_tokenises_like_llamacpp(file, tmp_path):
                 text
             )
         request = Request([user(TEXTS[0])])
-        expected = wait(server.engine.token_ids(server.client, server.body(request)))
-        assert list(map(ord, server.engine.prompter.tokens([request])[0])) == expected
+        expected = wait(server.speaker.token_ids(server.client, server.body(request)))
+        assert list(map(ord, server.prompter.tokens([request])[0])) == expected
 
 
 @pytest.mark.parametrize(

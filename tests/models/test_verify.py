@@ -31,7 +31,7 @@ def greedy_on_both(folder, tmp_path, prompt_ids, count):
 def test_the_converted_model_gives_transformers_greedy_tokens(tmp_path):
     with launched(tmp_path / "log", model=CPU_MODEL) as (server, wait):
         request = Request([user(f"Explain this code in detail.\n{TEXT}")])
-        ids, prompter = wait(server.engine.token_ids(server.client, server.body(request))), server.engine.prompter
+        ids, prompter = wait(server.speaker.token_ids(server.client, server.body(request))), server.prompter
     assert as_tokens(ids) == prompter.tokens([request])[0]
     found, expected = greedy_on_both(find_model(CPU_MODEL).weights(), tmp_path, ids, 48)
     assert found == expected

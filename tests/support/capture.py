@@ -24,7 +24,7 @@ def capture(engine):
 
         def metrics():
             time.sleep(1)
-            names = (*server.engine.counters.values(), "vllm:cache_config_info")
+            names = (*server.facts.counters.values(), "vllm:cache_config_info")
             page = wait(server.client.call("/metrics")) or ""
             return "".join(line for line in page.splitlines(True) if line.startswith(names))
 

@@ -48,7 +48,7 @@ def traffic(seed, count, longest=3600, outputs=(1, 2, 3, 9, 150)):
 
 
 async def cached_count(server, call):
-    body = {"model": server.engine.served_name, "prompt": call.prompt, "max_tokens": call.output_tokens}
+    body = {"model": server.served_name, "prompt": call.prompt, "max_tokens": call.output_tokens}
     answer = await server.client.json("/v1/completions", body | {"temperature": 0, "ignore_eos": True})
     assert answer["choices"][0]["text"].count("word") == call.output_tokens
     assert answer["usage"]["prompt_tokens"] == len(call.prompt)

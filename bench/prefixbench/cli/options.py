@@ -5,7 +5,10 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
 
-ENGINES = "llamacpp, vllm, sglang, llama-cpp-python or mlx"
+from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES
+
+_NAMED_ENGINES = [name for name in ENGINE_NAMES if name != ANY_ENGINE]
+ENGINES = f"{', '.join(_NAMED_ENGINES[:-1])} or {_NAMED_ENGINES[-1]}"
 FORMATS = ("table", "json", "csv", "markdown", "html")
 
 

@@ -10,9 +10,10 @@ from pydantic import (
 )
 
 from prefixbench.config.base import Settings
+from prefixbench.core.engine_names import EngineName
+from prefixbench.core.hardware import Device
 from prefixbench.models import Quantization
 
-EngineName = Literal["llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx", "openai"]
 AtOnce = Annotated[int, Field(ge=1, le=10_000)]
 _OUR_FLAGS = ("--host", "--port")
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token", "-hft")
@@ -50,6 +51,10 @@ class ServerConfig(Settings):
     """The `llama-server` program to run, or the requirement or wheel URL to install for another engine."""
     args: tuple[str, ...] = ()
     """Passed to the server as they are, after prefixbench's own arguments."""
+    device: Device | None = None
+    """The machine that `simulate` predicts: `cuda` (the default), `metal` or `cpu`."""
+    version: str | None = None
+    """The engine's version that `simulate` predicts, such as `0.32.0` or `b9222`. By default, the newest known."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """By default, a free one."""
     url: str | None = None
@@ -69,7 +74,15 @@ class ServerConfig(Settings):
     timeout_s: Annotated[float, Field(gt=0, le=10_000_000)] = 900.0
     """The longest wait for a token, or for the server to start."""
 
-    @field_validator("engine", "quantization", mode="before")
+    @field_validator("version", mode="before")
+    @classmethod
+    def _version_as_text(cls, value: object) -> object:
+        """YAML reads 0.32 and 9222 as numbers."""
+        if isinstance(value, float):
+            return f"{value:.2f}" if value < 1 else str(value)  # 0.30 was read as 0.3
+        return str(value) if isinstance(value, int) else value
+
+    @field_validator("engine", "quantization", "device", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower().replace("llama.cpp", "llamacpp") if isinstance(value, str) else value

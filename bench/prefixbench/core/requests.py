@@ -35,6 +35,7 @@ class Reply:
     message: Message = field(default_factory=assistant)
     finish_reason: str | None = None
     error: str | None = None
+    http_status: int | None = None  # of a request that the server refused
     server_lost: bool = False  # it hung or is gone, so later requests are pointless
     abandoned: bool = False  # closed early, because the pause that it ran in was over
     scripted: bool = False  # the message is a stand-in for what the model wrote

@@ -1,14 +1,9 @@
-"""Inference servers, chosen by name."""
+"""All that differs between inference servers. An engine is a folder with a file for each of its parts.
 
-from prefixbench.engines.base import Engine
-from prefixbench.engines.llama_cpp_python import LlamaCppPython
-from prefixbench.engines.llamacpp import LlamaCpp
-from prefixbench.engines.mlx import Mlx
-from prefixbench.engines.sglang import Sglang
-from prefixbench.engines.vllm import Vllm
+- `facts.py` holds `FACTS`, which is plain data. It is the only part that an engine must have.
+- `launching.py` holds `LAUNCHER`, which installs and starts the server.
+- `speaking.py` holds `SPEAKER`, which sends requests and reads what only this server reports.
+- `modelling.py` holds `MODELLER`, which builds a model of the server's cache.
 
-__all__ = ["ENGINES", "Engine"]
-
-ENGINES: dict[str, type[Engine]] = {
-    engine.name: engine for engine in (LlamaCpp, Vllm, Sglang, LlamaCppPython, Mlx, Engine)
-}
+`parts.py` finds a part by the engine's name, and imports it only then.
+"""

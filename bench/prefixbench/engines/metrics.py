@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from prefixbench.engines.facts import Facts
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -27,3 +29,11 @@ def total(samples: list[Sample], name: str) -> float | None:
     """The sum over all labels."""
     values = [sample.value for sample in samples if sample.name == name]
     return sum(values) if values else None
+
+
+def read_counters(samples: list[Sample], facts: Facts) -> dict[str, float | None]:
+    """Gives the engine's counters and gauges under their common names."""
+    values = {common: total(samples, series) for common, series in {**facts.counters, **facts.gauges}.items()}
+    if samples and facts.omits_zero_series:
+        return {name: value or 0.0 for name, value in values.items()}
+    return values

@@ -9,18 +9,19 @@ from itertools import groupby
 from pathlib import Path
 
 from prefixbench.core.causes import Cause
+from prefixbench.core.engine_names import ENGINE_NAMES
 from prefixbench.core.errors import UserError, several, unknown
 from prefixbench.core.event_loop import run_loop
 from prefixbench.core.messages import Json
 from prefixbench.core.requests import Call, Reply
 from prefixbench.core.truncation import cut_calls
+from prefixbench.engines.parts import facts_of
 from prefixbench.logs.log import read_log
 from prefixbench.misses.ledger import Ledger, OnRefusal
 from prefixbench.misses.rendering import local_time
 from prefixbench.misses.result import Explanation
 from prefixbench.misses.server_side import CacheFacts, cache_facts, inferred_block_tokens
 from prefixbench.models import Model, find_model, template_file
-from prefixbench.models.dialects import DIALECTS, Dialect
 from prefixbench.models.prompter import Prompter
 from prefixbench.results.files import read_lines, read_meta
 from prefixbench.results.ledger_lines import Entry, Excerpt
@@ -44,7 +45,7 @@ class _Choice:
     asks_what_if: bool
 
     def prompter(self, engine: str | None) -> Prompter:
-        dialect = DIALECTS.get(engine or "", Dialect())
+        dialect = facts_of(engine).dialect
         if not self.model:
             return Prompter.approximate(self.template, dialect)
         if not self.model.has_tokenizer or not self.template:
@@ -78,8 +79,8 @@ def explain(
 ) -> Explanation:
     """Explains a run folder, or any log that `workload.path` takes. `server` is the engine of a log that names none."""
     server = server and server.lower()
-    if server and server not in DIALECTS:
-        raise unknown("server", server, DIALECTS)
+    if server and server not in ENGINE_NAMES:
+        raise unknown("server", server, ENGINE_NAMES)
     found = find_model(model) if model else None
     file = template_file(str(chat_template or ""), found)
     template = file.read_text(encoding="utf-8-sig") if file else found.own_template if found else None

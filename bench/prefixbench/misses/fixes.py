@@ -1,62 +1,11 @@
 """What to change, for each cause, agent and engine."""
 
-from dataclasses import dataclass
-
 from prefixbench.core.causes import Agent, Cause, Detail, ServerCause
 from prefixbench.core.requests import Request
 from prefixbench.core.similarity import system_text
+from prefixbench.engines.parts import facts_of
 from prefixbench.results.ledger_lines import Entry
 
-
-@dataclass(frozen=True)
-class Habits:
-    """How an engine's cache behaves, and the settings that change it. The defaults fit an unknown engine."""
-
-    has_slots: bool = True  # it may hold so few prompts that one other request displaces a conversation
-    obeys_salt: bool = True
-    caching: str = "Turn prefix caching on."
-    blocks: str = "use smaller blocks"
-    checkpoints: str = (
-        "save more states: --ctx-checkpoints on llama.cpp, --prefix-cache-retention-interval on vLLM, "
-        "--hybrid-cache-checkpoints-level on SGLang"
-    )
-    whole_window_flag: str | None = None  # it makes a sliding-window model cache like a plain one
-    slots: str = "Give the server more slots or more cache RAM (on llama.cpp, --parallel and --cache-ram)."
-
-
-_HABITS = {
-    "llamacpp": Habits(
-        obeys_salt=False,
-        caching="Start llama.cpp without --no-cache-prompt.",
-        checkpoints="save states more often: lower --checkpoint-every-n-tokens (--checkpoint-min-step in newer "
-        "builds), and raise --ctx-checkpoints",
-        whole_window_flag="--swa-full",
-        slots="Give each conversation a slot of its own (--parallel, and id_slot to pin it), or raise --cache-ram.",
-    ),
-    "vllm": Habits(
-        has_slots=False,
-        caching="Start vLLM with --enable-prefix-caching.",
-        blocks="lower --block-size (a model with recurrent layers sets its own, so try --prefix-match-unit there)",
-        checkpoints="keep more states with --prefix-cache-retention-interval (None keeps every block boundary)",
-    ),
-    "sglang": Habits(
-        has_slots=False,
-        caching="Start SGLang without --disable-radix-cache.",
-        blocks="lower --page-size",
-        checkpoints="keep more states: --hybrid-cache-checkpoints-level 3 for recurrent layers",
-        whole_window_flag="--disable-hybrid-swa-memory",
-    ),
-    "llama-cpp-python": Habits(
-        obeys_salt=False,
-        checkpoints="use llama.cpp's own server, which saves checkpoints",
-        slots="This server has one slot: raise --cache_size with --cache on, or use llama.cpp with more slots.",
-    ),
-    "mlx": Habits(
-        obeys_salt=False,
-        checkpoints="keep more whole prompts with --prompt-cache-size",
-        slots="Raise --prompt-cache-size and --prompt-cache-bytes, which set the cache's slots and RAM.",
-    ),
-}
 _SIGNATURES = {
     "Act as an expert": Agent.AIDER,
     "You are opencode": Agent.OPENCODE,
@@ -123,10 +72,6 @@ _BY_SERVER_CAUSE = {
 }
 
 
-def habits_of(engine: str | None) -> Habits:
-    return _HABITS.get(engine or "", Habits())
-
-
 def agent_of(request: Request) -> Agent | None:
     """Recognises an agent by the first words of its system prompt."""
     text = system_text(request)
@@ -141,20 +86,20 @@ def client_fix(entry: Entry) -> str:
 
 
 def server_fix(cause: ServerCause, entry: Entry) -> str:
-    habits, detail = habits_of(entry.engine), entry.server_detail
+    fixes, detail = facts_of(entry.engine).fixes, entry.server_detail
     if cause is ServerCause.ROUNDING:
-        return f"The server reuses only whole blocks. If it matters, {habits.blocks}."
+        return f"The server reuses only whole blocks. If it matters, {fixes.blocks}."
     if cause is ServerCause.CACHING_OFF:
         if detail is Detail.REQUEST_BYPASSES_CACHE:
             return "The request itself turns the cache off: remove cache_prompt: false, or whatever bypasses it."
-        return habits.caching
+        return fixes.caching
     if cause is ServerCause.NO_CHECKPOINT:
-        fix = f"Only append to the prompt, or {habits.checkpoints}."
+        fix = f"Only append to the prompt, or {fixes.checkpoints}."
         if detail is Detail.WINDOW_MAY_BE_KEPT:
-            fix += f" For sliding-window layers, use {habits.whole_window_flag or '--swa-full on llama.cpp'}."
+            fix += f" For sliding-window layers, use {fixes.whole_window_flag or '--swa-full on llama.cpp'}."
         return fix
     if cause is ServerCause.SLOT_OVERWRITTEN:
         if detail is Detail.SIDE_REQUEST and entry.agent is Agent.OPENCODE:
-            return f"{habits.slots} `opencode run --title NAME` sends no title request."
-        return habits.slots
+            return f"{fixes.slots} `opencode run --title NAME` sends no title request."
+        return fixes.slots
     return _BY_SERVER_CAUSE[cause]

@@ -11,8 +11,9 @@ from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Json
 from prefixbench.core.prefix import PrefixTree, Tokens
 from prefixbench.core.requests import Call, Reply
+from prefixbench.engines.parts import facts_of
 from prefixbench.misses.client_side import Latest, Step
-from prefixbench.misses.fixes import agent_of, habits_of
+from prefixbench.misses.fixes import agent_of
 from prefixbench.misses.openings import Openings
 from prefixbench.misses.rendering import Renderer, Tokenise, local_time
 from prefixbench.misses.server_side import CacheFacts, ServerSide
@@ -28,7 +29,7 @@ class Ledger:
     def __init__(self, facts: CacheFacts, prompter: Prompter | None, tokenise: Tokenise | None = None) -> None:
         """`tokenise` asks a server. With neither it nor `prompter`, counts are approximate."""
         self._facts = facts
-        self._renderer = Renderer(prompter, tokenise, habits_of(facts.engine).obeys_salt)
+        self._renderer = Renderer(prompter, tokenise, facts_of(facts.engine).obeys_salt)
         self._tree = PrefixTree()
         self._server = ServerSide(facts)
         self._openings = Openings(self._renderer)

@@ -2,16 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 from prefixbench.core.causes import Detail, ServerCause
-from prefixbench.core.messages import Json
 from prefixbench.core.prefix import PrefixTree, Tokens, common_prefix, hit_tokens
 from prefixbench.core.requests import Call
-from prefixbench.misses.fixes import habits_of
+from prefixbench.engines.parts import facts_of
 from prefixbench.results.ledger_lines import FEW_TOKENS, Entry
 
 LEAST_BLOCK_TOKENS = 8
@@ -40,9 +39,9 @@ class CacheFacts:
     may_have_windows: bool = True  # sliding-window layers that the server does not keep whole
 
 
-def cache_facts(server: Json) -> CacheFacts:
+def cache_facts(server: Mapping[str, Any]) -> CacheFacts:
     """Reads the facts from a server's description in run.json."""
-    flag = habits_of(server.get("engine")).whole_window_flag
+    flag = facts_of(server.get("engine")).fixes.whole_window_flag
     return CacheFacts(
         block_tokens=server["block_tokens"],
         capacity_tokens=server["cache_tokens"],
@@ -187,7 +186,7 @@ class ServerSide:
 
     def _displaced(self, entry: Entry, between: list[_Served], one_slot_tokens: int) -> Reason | None:
         """Infers a single slot, from a count that is what the request just before this one left behind."""
-        if not self._has_hit or not habits_of(self._facts.engine).has_slots:
+        if not self._has_hit or not facts_of(self._facts.engine).holds_few_prompts:
             return None
         if self._survived_tokens or self._misses_without_rival:
             return None
@@ -206,7 +205,7 @@ class ServerSide:
             f"{entry.cached_tokens:,}, and this model's layers roll back only to a saved state"
         )
         engine = self._facts.engine
-        has_flag = self._facts.may_have_windows and (engine is None or habits_of(engine).whole_window_flag)
+        has_flag = self._facts.may_have_windows and (engine is None or facts_of(engine).fixes.whole_window_flag)
         return Reason(ServerCause.NO_CHECKPOINT, "inferred", where, Detail.WINDOW_MAY_BE_KEPT if has_flag else None)
 
     def _remember(self, entry: Entry, call: Call) -> None:

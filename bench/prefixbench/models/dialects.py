@@ -54,22 +54,6 @@ class Dialect:
         return {"type": "function", "function": function}
 
 
-DIALECTS = {
-    "llamacpp": Dialect(reads_reasoning_key=False, missing_description=""),
-    "vllm": Dialect(uses_transformers=True),
-    "sglang": Dialect(
-        part_separator=" ",
-        reads_reasoning_key=False,
-        rebuilds_tools=False,
-        obeys_tool_choice=True,
-        uses_transformers=True,
-    ),
-    "llama-cpp-python": Dialect(parses_arguments=False, reads_reasoning_key=False, rebuilds_tools=False),
-    "mlx": Dialect(part_separator="", reads_reasoning_key=False, rebuilds_tools=False, uses_transformers=True),
-    "openai": Dialect(),
-}
-
-
 def _part_text(part: Json) -> str:
     if "text" in part:
         return str(part["text"])

@@ -16,12 +16,12 @@ from prefixbench.core.console import say
 from prefixbench.core.errors import RunError, UserError
 from prefixbench.core.event_loop import run_loop
 from prefixbench.core.messages import Json
+from prefixbench.engines.user_flags import UserFlags
 from prefixbench.results.lines import Line, PassResult
 from prefixbench.results.store import Store
 from prefixbench.runner.group import Group
 from prefixbench.runner.live import live_testbed
 from prefixbench.runner.loop import run_server
-from prefixbench.servers.server import checked_engine
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _reservation(group: Group, nodes: list[Json]) -> dict[str, float]:
     most_gpus = max(each.get("GPU", 0) for each in resources)
     if not most_gpus:
         return {"num_cpus": max(each.get("CPU", 0) for each in resources)}
-    gpus = len(config.members()) * (checked_engine(config, launching=False).user_number(*PARALLEL_FLAGS) or 1)
+    gpus = len(config.members()) * (UserFlags(config.args).number(*PARALLEL_FLAGS) or 1)
     return {"num_cpus": 1, "num_gpus": min(gpus, most_gpus)}
 
 

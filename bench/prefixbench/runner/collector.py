@@ -13,6 +13,7 @@ from prefixbench.engines import metrics
 from prefixbench.results.lines import Scrape
 from prefixbench.runner.arm_pass import Pass
 from prefixbench.runner.lag import LagMeter
+from prefixbench.servers.launched import LaunchedServer
 from prefixbench.servers.server import Server
 from prefixbench.servers.sums import RequestSums
 
@@ -28,7 +29,7 @@ class Collector:
     """Watches the servers, the machine and this client during each round of one arm."""
 
     def __init__(self, servers: Sequence[Server], arm_pass: Pass) -> None:
-        self._servers, self._engine, self._trial = servers, servers[0].engine, arm_pass
+        self._servers, self._facts, self._pass = servers, servers[0].facts, arm_pass
         self._pages: list[tuple[float, list[object]]] = []  # parsed once timing has ended
         self._lag = LagMeter()
         self._other_cpu_s = 0.0
@@ -36,7 +37,7 @@ class Collector:
 
     @contextlib.asynccontextmanager
     async def measuring(self) -> AsyncIterator[None]:
-        arm_pass = self._trial
+        arm_pass = self._pass
         first_page, sums_before = await self._settled_page(), self._request_sums()
         other_cpu_s, began_at = _other_cpu_s(), time.perf_counter()
         watchers = []
@@ -60,46 +61,53 @@ class Collector:
         return RequestSums.of([server.sums for server in self._servers])
 
     async def _fetch(self) -> list[object]:
-        return [await server.client.call("/metrics") for server in self._servers] if self._engine.counters else []
+        if not self._facts.counters:
+            return []
+        return [await server.client.call("/metrics") for server in self._servers]
 
     async def _settled_page(self) -> list[object]:
         """Counters move just after a request ends, so this waits until two readings agree."""
         page = await self._fetch()
-        for _ in range(MOST_READINGS if _samples(page) else 0):
-            await asyncio.sleep(self._engine.counter_delay_s)
+        for _ in range(MOST_READINGS):
+            if not _samples(page):
+                break
+            await asyncio.sleep(self._facts.counter_delay_s)
             earlier, page = page, await self._fetch()
             if self._token_counters(earlier) == self._token_counters(page):
                 break
-        self._pages.append((self._trial.elapsed_s, page))
+        self._pages.append((self._pass.elapsed_s, page))
         return page
 
+    def _counters(self, page: list[object]) -> dict[str, float | None]:
+        return metrics.read_counters(_samples(page), self._facts)
+
     def _token_counters(self, page: list[object]) -> list[float | None]:
-        values = self._engine.read_counters(_samples(page))
-        return [values[name] for name in self._engine.counters if name.endswith("_tokens")]
+        values = self._counters(page)
+        return [values[name] for name in self._facts.counters if name.endswith("_tokens")]
 
     async def _scrape_if_due(self) -> None:
-        if self._trial.elapsed_s - self._pages[-1][0] >= SCRAPE_EVERY_S:
-            self._pages.append((self._trial.elapsed_s, await self._fetch()))
+        if self._pass.elapsed_s - self._pages[-1][0] >= SCRAPE_EVERY_S:
+            self._pages.append((self._pass.elapsed_s, await self._fetch()))
 
     async def _scrape_often(self) -> None:
         while True:
             await asyncio.sleep(SCRAPE_EVERY_S)
-            self._pages.append((self._trial.elapsed_s, await self._fetch()))
+            self._pages.append((self._pass.elapsed_s, await self._fetch()))
 
     async def _compare_counters(self, first_page: list[object], sums: RequestSums) -> None:
         if not _samples(first_page):
             return
-        before, deadline = self._engine.read_counters(_samples(first_page)), time.monotonic() + SETTLE_S
+        before, deadline = self._counters(first_page), time.monotonic() + SETTLE_S
         while True:
             page = await self._fetch()
-            after = self._engine.read_counters(_samples(page))
-            changes = {name: _change(before[name], after[name]) for name in self._engine.counters}
+            after = self._counters(page)
+            changes = {name: _change(before[name], after[name]) for name in self._facts.counters}
             gaps = _gaps(sums, changes, after)
             if not any(gaps.values()) or time.monotonic() > deadline:
                 break
             await asyncio.sleep(0.05)
-        self._pages.append((self._trial.elapsed_s, page))
-        totals, total_gaps = self._trial.result.counters, self._trial.result.counter_gaps
+        self._pages.append((self._pass.elapsed_s, page))
+        totals, total_gaps = self._pass.result.counters, self._pass.result.counter_gaps
         for name, gap in gaps.items():
             total_gaps[name] = total_gaps.get(name, 0) + gap
         for name, change in changes.items():
@@ -108,10 +116,11 @@ class Collector:
 
     def finish(self) -> None:
         """Warns of whatever makes the arm's numbers doubtful."""
-        arm_pass, result, launched = self._trial, self._trial.result, self._servers[0].process is not None
+        arm_pass, result, server = self._pass, self._pass.result, self._servers[0]
+        shares_our_cpu = isinstance(server, LaunchedServer) and server.setup.device == "cpu"
         result.duration_s = round(arm_pass.elapsed_s, 6)
         self._lag.judge(result, arm_pass.tally.ttfts_s)
-        if launched and self._engine.device == "cpu" and self._watched_s > LEAST_WATCHED_S:
+        if shares_our_cpu and self._watched_s > LEAST_WATCHED_S:
             share = self._other_cpu_s / self._watched_s / (psutil.cpu_count() or 1)
             if share > BUSY_SHARE:
                 result.warnings.append(f"Other programs used {share:.0%} of the CPU, so its times may be too long.")
@@ -122,19 +131,19 @@ class Collector:
         gaps = result.counter_gaps
         result.counters_agree = not any(gaps.values()) if gaps else None
         if result.counters_agree is False:
-            others = min(gaps.values()) >= 0 and not launched
+            others = min(gaps.values()) >= 0 and not isinstance(server, LaunchedServer)
             shown = ", ".join(f"{name} {gap:+,.0f}" for name, gap in gaps.items() if gap)
             cause = "Other traffic reached the server" if others else "The server's counters disagree with its replies"
             result.warnings.append(f"{cause} ({shown}).")
 
     def _write_pages(self) -> None:
         """The server's own series are kept only at the start and the end of the arm."""
-        arm_pass, last = self._trial, len(self._pages) - 1
+        arm_pass, last = self._pass, len(self._pages) - 1
         for number, (time_s, page) in enumerate(self._pages):
             is_edge = (arm_pass.round, number) in ((0, 0), (arm_pass.result.rounds - 1, last))
             samples = _samples(page)
             if samples:
-                values, series = self._engine.read_counters(samples), _series(samples) if is_edge else {}
+                values, series = self._counters(page), _series(samples) if is_edge else {}
                 arm_pass.write(Scrape(**arm_pass.place, time_s=round(time_s, 3), values=values, series=series))
         self._pages.clear()
 

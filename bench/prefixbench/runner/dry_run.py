@@ -8,12 +8,11 @@ from prefixbench.core.conversations import Conversation
 from prefixbench.core.errors import UserError
 from prefixbench.core.estimate import request_tokens
 from prefixbench.core.requests import Request
-from prefixbench.engines.base import DEFAULT_CONTEXT
+from prefixbench.engines.setup import DEFAULT_CONTEXT, Setup
 from prefixbench.models.prompter import Prompter
 from prefixbench.runner.experiment import Experiment
 from prefixbench.runner.loop import rehearse
 from prefixbench.runner.preparation import build_scripts, server_groups
-from prefixbench.servers.server import checked_engine
 from prefixbench.workloads import Workload
 
 
@@ -42,12 +41,14 @@ async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
     repeats = experiment.config.repeats
     built = build_scripts(experiment, say)
     for config, arms in server_groups(experiment, built, launching).values():
-        engine = checked_engine(config, launching)
-        context = (config.context or DEFAULT_CONTEXT["cuda"]) if config.url else engine.context
-        count = engine.prompter.count if engine.prompter else request_tokens
-        estimated |= not engine.prompter
+        context, prompter = config.context or DEFAULT_CONTEXT["cuda"], None
+        if not config.url:
+            setup = Setup(config)
+            context, prompter = setup.context, setup.prompter
+        count = prompter.count if prompter else request_tokens
+        estimated |= not prompter
         scripts: dict[Workload, list[list[Conversation]]] = {}
-        count_tokens = partial(_counted, engine.prompter)
+        count_tokens = partial(_counted, prompter)
         for arm in arms:
             if arm.workload not in scripts:
                 unfitted = [list(built[arm.workload, repeat]) for repeat in range(repeats)]
@@ -55,11 +56,9 @@ async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
             repeated = scripts[arm.workload]
             rehearsals = [await rehearse(arm, repeat, each, context, count) for repeat, each in enumerate(repeated)]
             longest = max((rehearsal.longest[0] for rehearsal in rehearsals), key=count)
-            requests, prompt_tokens = (
-                sum(rehearsal.requests for rehearsal in rehearsals),
-                sum(rehearsal.prompt_tokens for rehearsal in rehearsals),
-            )
+            requests = sum(rehearsal.requests for rehearsal in rehearsals)
+            prompt_tokens = sum(rehearsal.prompt_tokens for rehearsal in rehearsals)
             rows.append(ArmSize(arm.name, len(repeated[0]), requests, prompt_tokens, count(longest)))
-            if engine.prompter and count(longest) + longest.max_tokens > context:
+            if prompter and count(longest) + longest.max_tokens > context:
                 refusal = UserError(f"{arm.name} does not fit the context of {context:,} tokens: raise server.context.")
     return DryRun(rows, estimated, refusal)

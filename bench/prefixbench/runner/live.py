@@ -8,21 +8,23 @@ from pathlib import Path
 
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.errors import RunError, UserError
-from prefixbench.core.messages import Json, user
+from prefixbench.core.messages import user
 from prefixbench.core.prefix import Tokens
 from prefixbench.core.requests import Request
 from prefixbench.misses.explanation import cache_facts
 from prefixbench.misses.ledger import Ledger
 from prefixbench.results.lines import Line
+from prefixbench.results.meta import ServerDescription
 from prefixbench.runner.arm_pass import Pass
 from prefixbench.runner.collector import Collector
 from prefixbench.runner.experiment import Arm
 from prefixbench.runner.rehearsal import Rehearsal
 from prefixbench.runner.session import ServerLostError
-from prefixbench.runner.testbed import Testbed, description, write_ledger
+from prefixbench.runner.testbed import Testbed, write_ledger
 from prefixbench.servers.checks import Checks
 from prefixbench.servers.fleet import fleet_of
-from prefixbench.servers.server import Server
+from prefixbench.servers.launched import LaunchedServer
+from prefixbench.servers.opening import new_server
 
 
 @asynccontextmanager
@@ -31,9 +33,9 @@ async def live_testbed(config: ServerConfig, log: Path) -> AsyncIterator[Testbed
         replicas = []
         for number, member in enumerate(config.members()):
             own_log = log.with_stem(f"{log.stem}-replica-{number}") if number else log
-            replicas.append(Checks(await stack.enter_async_context(Server(member, own_log, number))))
+            replicas.append(Checks(await stack.enter_async_context(new_server(member, own_log, number))))
             await replicas[-1].before_run()
-        if len({(each.server.engine.name, each.server.engine.served_name) for each in replicas}) > 1:
+        if len({(each.server.facts.name, each.server.served_name) for each in replicas}) > 1:
             raise UserError("The replicas differ in engine or model: list only copies of one server.")
         yield Live(replicas, log.with_stem(f"{log.stem}-router"))
 
@@ -43,6 +45,7 @@ class Live:
         self.replicas, self.servers = replicas, [checks.server for checks in replicas]
         self.checks, self.server = replicas[0], self.servers[0]
         self.context, self.slots = min(server.context for server in self.servers), self.server.slots
+        self._launched = [server for server in self.servers if isinstance(server, LaunchedServer)]
         self._router_log = router_log
         self._lost = False
         self._collectors: dict[Pass, Collector] = {}
@@ -58,22 +61,24 @@ class Live:
             )
         if arm.load.pin_slots and arm.server.router == "sglang-router":
             raise UserError("sglang-router drops the field that pins a slot: remove load.pin_slots.")
-        for request in rehearsal.longest[: 1 if self.server.config.url else None]:
+        # An attached server may have to run a prompt to count it, so it gets only one.
+        longest = rehearsal.longest if self._launched else rehearsal.longest[:1]
+        for request in longest:
             await self.checks.require_fit(arm.name, request, arm.workload.private)
 
     def begin(self, arm: Arm, repeat: int, write: Callable[[Line], None]) -> Pass:
         arm_pass = Pass(arm, repeat, write)
         arm_pass.tally.keeps_lines = arm.ledger and self.checks.reports_cached
         # Someone else's server may expire its cache during a pause.
-        arm_pass.skips_idle_time = self.server.process is not None and not arm.load.competing
+        arm_pass.skips_idle_time = bool(self._launched) and not arm.load.competing
         self._collectors[arm_pass] = Collector(self.servers, arm_pass)
         return arm_pass
 
     @asynccontextmanager
     async def cold_start(self, arm_pass: Pass) -> AsyncIterator[None]:
         try:
-            if self._lost and self.server.process:
-                for server in self.servers:
+            if self._lost:
+                for server in self._launched:
                     await server.restart()
             self._lost = False
             resets = [await checks.cold_start(warms_up=not arm_pass.openings) for checks in self.replicas]
@@ -85,7 +90,7 @@ class Live:
         except (RunError, ServerLostError) as error:
             self._lost = True
             await asyncio.sleep(0.2)  # for the last lines of its log
-            dead = [server.process for server in self.servers if server.process and not server.process.alive]
+            dead = [server.process for server in self._launched if not server.process.alive]
             if dead and isinstance(error, ServerLostError):
                 raise dead[0].failure("The server died") from None
             raise
@@ -116,19 +121,15 @@ class Live:
 
         can_count = await self.server.tokens(Request([user("x")]))
         facts = cache_facts(self.describe())
-        return partial(Ledger, facts, self.server.engine.prompter, tokenise if can_count else None)
+        return partial(Ledger, facts, self.server.prompter, tokenise if can_count else None)
 
-    def describe(self) -> Json:
-        server, checks = self.server, self.checks
-        return {
-            **description(server.engine, server.resolved, server.command is not None),
-            "command": server.command and server.command.argv,
-            "env": server.command and server.command.env,
-            "context": server.known_context,
-            "reports_cached": checks.reports_cached,
-            "hits": checks.hits,
-            "probe_tokens": checks.fixed_probe_tokens,
-            "renders_tools": checks.renders_tools,
-            "unrelated_cached_tokens": checks.unrelated_cached_tokens,
-            "notes": [*server.resolved.notes, *checks.notes],
-        }
+    def describe(self) -> ServerDescription:
+        description, checks = self.server.describe(), self.checks
+        description["context"] = self.server.known_context
+        description["reports_cached"] = checks.reports_cached
+        description["hits"] = checks.hits
+        description["probe_tokens"] = checks.fixed_probe_tokens
+        description["renders_tools"] = checks.renders_tools
+        description["unrelated_cached_tokens"] = checks.unrelated_cached_tokens
+        description["notes"] += checks.notes
+        return description

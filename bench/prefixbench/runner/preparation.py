@@ -1,10 +1,12 @@
 """What is settled before any server starts: the conversations, and which arms share which server."""
 
 from prefixbench.config.server import ServerConfig
+from prefixbench.engines.checking import check_server
+from prefixbench.engines.parts import facts_of
+from prefixbench.engines.setup import Setup
 from prefixbench.runner.experiment import Arm, Experiment
 from prefixbench.runner.schedule import Scripts
 from prefixbench.runner.traffic import require_times
-from prefixbench.servers.server import checked_engine
 from prefixbench.workloads import Logged
 from prefixbench.workloads.base import Note
 
@@ -32,7 +34,8 @@ def server_groups(experiment: Experiment, scripts: Scripts, launching: bool = Tr
     named = {}
     for number, arms in enumerate(groups.values(), 1):
         config = arms[0].server
-        if checked_engine(config, launching).has_slots and not (config.url or config.slots or config.cache_tokens):
+        check_server(config, launching)
+        if facts_of(config.engine).has_slots and not (config.url or config.slots or config.cache_tokens):
             config = config.model_copy(update={"slots": slots})
         if not (config.url or config.context or config.cache_tokens):
             config = _with_context_for_logs(config, arms, scripts)
@@ -50,7 +53,7 @@ def _with_context_for_logs(config: ServerConfig, arms: list[Arm], scripts: Scrip
     logs = {arm.workload for arm in arms if isinstance(arm.workload, Logged)}
     if not logs:
         return config
-    engine = checked_engine(config, launching=False)
+    setup = Setup(config)
     needed_tokens = max(log.context_tokens(scripts[log, 0]) for log in logs)
-    context = min(needed_tokens, engine.model.context_tokens or needed_tokens)
-    return config.model_copy(update={"context": context}) if context > engine.context else config
+    context = min(needed_tokens, setup.model.context_tokens or needed_tokens)
+    return config.model_copy(update={"context": context}) if context > setup.context else config

@@ -1,21 +1,17 @@
 """What the core loop needs of a server, live or simulated."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
 
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.errors import UserError
-from prefixbench.core.messages import Json
 from prefixbench.core.requests import Request
-from prefixbench.engines import Engine
-from prefixbench.engines.base import Resolved
 from prefixbench.misses.explanation import arm_ledger
 from prefixbench.misses.ledger import Ledger
 from prefixbench.results.lines import Line
+from prefixbench.results.meta import ServerDescription
 from prefixbench.runner.arm_pass import Pass
 from prefixbench.runner.experiment import Arm
 from prefixbench.runner.rehearsal import Rehearsal
@@ -29,7 +25,7 @@ class Testbed(Protocol):
 
     async def require_possible(self, arm: Arm, rehearsal: Rehearsal) -> None: ...
 
-    def describe(self) -> Json: ...
+    def describe(self) -> ServerDescription: ...
 
     def begin(self, arm: Arm, repeat: int, write: Callable[[Line], None]) -> Pass: ...
 
@@ -44,24 +40,6 @@ class Testbed(Protocol):
 
 
 Opener = Callable[[ServerConfig, Path], AbstractAsyncContextManager[Testbed]]
-
-
-def description(engine: Engine, resolved: Resolved, own: bool) -> Json:
-    """What run.json says of a server. Of one that is not our own, less is known."""
-    template = engine.template if own else None
-    return {
-        **asdict(resolved),
-        "engine": engine.name,
-        "model": engine.model.name if own else engine.served_name,
-        "url": engine.config.url,
-        "replicas": engine.replicas,
-        "device": engine.device if own else None,
-        "template": hashlib.sha256(template.encode()).hexdigest()[:12] if template else None,
-        "rankable": own and (engine.ranked_on_cpu or engine.device != "cpu"),
-        "needs_checkpoints": own and engine.model.needs_checkpoints,
-        "has_windows": own and engine.model.needs_checkpoints and bool(engine.model.shape.window_layers),
-        "command": None,
-    }
 
 
 async def write_ledger(new_ledger: Callable[[], Ledger], arm_pass: Pass) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 
 from prefixbench.core.errors import RunError, UserError
 from prefixbench.core.estimate import request_tokens
@@ -14,9 +15,11 @@ from prefixbench.core.messages import (
     user,
 )
 from prefixbench.core.requests import Reply, Request
+from prefixbench.core.room import require_room
 from prefixbench.core.truncation import too_short
 from prefixbench.core.writer import NOUNS, Writer
-from prefixbench.engines.base import Reset
+from prefixbench.engines.launching import Reset
+from prefixbench.servers.launched import LaunchedServer
 from prefixbench.servers.server import Server, new_nonce
 
 # Hybrid models cache in blocks of hundreds of tokens, and hosted APIs from 1,024 on.
@@ -52,17 +55,17 @@ class Checks:
     async def _send(self, request: Request) -> Reply:
         reply = await self.server.send(request)
         if reply.error:
-            if reply.error.startswith(("HTTP 401", "HTTP 403")):
+            if reply.http_status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise UserError(f"The server wants a key ({reply.error}): set {self.server.config.api_key_env}.")
             what = f"A test request failed: {reply.error.rstrip('.')}"
-            raise self.server.process.failure(what) if self.server.process else RunError(f"{what}.")
+            raise self.server.failure(what)
         return reply
 
     async def before_run(self) -> None:
         """Also warms the server up."""
         server = self.server
-        launched = server.process is not None
-        self._resets = [*server.engine.resets(), "nonce"] if launched else ["salt", "nonce"]
+        launched = isinstance(server, LaunchedServer)
+        self._resets = [*server.launcher.resets(), "nonce"] if isinstance(server, LaunchedServer) else ["salt", "nonce"]
         await self._check_tools()
         await self._measure_template()
         await self._check_hits()
@@ -70,7 +73,7 @@ class Checks:
         # Where no hit can be seen, a cache may still exist.
         server.caches_scripts = server.config.caching and (self.hits or not self.reports_cached)
         if not self.reports_cached:
-            self.notes.append(f"The server reports no cached tokens, so they are unknown: {server.engine.count_fix}.")
+            self.notes.append(f"The server reports no cached tokens, so they are unknown: {server.facts.fixes.counts}.")
         elif not self.hits and server.config.caching:
             problem = "The server gave no cache hit for a prompt sent twice"
             if launched and server.resolved.caching is not False:
@@ -135,7 +138,7 @@ class Checks:
             server.nonce = new_nonce()
             reply = await server.send(request)
             server.nonce = None
-            if reply.error or (server.engine.may_truncate and too_short(request, reply)):
+            if reply.error or (server.facts.may_truncate and too_short(request, reply)):
                 why = reply.error or f"it kept {reply.prompt_tokens:,} of about {request_tokens(request):,} tokens"
                 if is_private:  # a server may quote the prompt, and this message is stored with the run
                     why = why.partition(": ")[0]
@@ -143,7 +146,7 @@ class Checks:
                 raise error(f"The server cannot take the longest prompt of {arm} ({why}): raise its context.")
             tokens = reply.prompt_tokens or 0
         if server.known_context:
-            require_room(arm, tokens + request.max_tokens + server.engine.output_margin_tokens, server.known_context)
+            require_room(arm, tokens + request.max_tokens + server.facts.output_margin_tokens, server.known_context)
 
     async def cold_start(self, warms_up: bool = True) -> str:
         """Empties the cache, or isolates what follows from it. Says how.
@@ -151,7 +154,7 @@ class Checks:
         A kind of reset is proven once, with a probe. After that, the arm's own coldest request shows whether it worked.
         """
         server = self.server
-        if server.config.url and server.config.allow_flush and not await server.engine.flush(server.client):
+        if server.config.url and server.config.allow_flush and not await server.speaker.flush(server.client):
             raise RunError("The server refused a flush: enable its flush route, or remove server.allow_flush.")
         if not self.hits:
             if server.config.caching:
@@ -162,7 +165,7 @@ class Checks:
         if self._reset_is_proven and await self._reset(self._resets[0]):
             if warms_up and self._resets[0] == "restart":  # a new process is slow on its first request
                 await self._send(self._fresh_probe())
-                await server.engine.flush(server.client)
+                await server.speaker.flush(server.client)
             return self._resets[0]
         while self._resets:
             self._reset_is_proven = await self._proves_cold(self._resets[0])
@@ -186,25 +189,17 @@ class Checks:
         allowed = self.unrelated_cached_tokens + (CHANCE_TOKENS if reset == "nonce" else 0)
         if cached_tokens is None or cached_tokens > allowed:
             return False
-        if server.process:
-            await server.engine.flush(server.client)  # the probe goes too, where it can
+        if isinstance(server, LaunchedServer):
+            await server.speaker.flush(server.client)  # the probe goes too, where it can
         return True
 
     async def _reset(self, reset: Reset) -> bool:
         server = self.server
         server.salt = secrets.token_hex(8) if reset == "salt" else None
         server.nonce = new_nonce() if reset == "nonce" else None
-        if reset == "restart":
+        if reset == "restart" and isinstance(server, LaunchedServer):
             await server.restart()
-        return reset != "flush" or await server.engine.flush(server.client)
+        return reset != "flush" or await server.speaker.flush(server.client)
 
     def contaminated(self, first_cached_tokens: int) -> bool:
         return first_cached_tokens > self.unrelated_cached_tokens + CHANCE_TOKENS
-
-
-def require_room(arm: str, needed_tokens: int, context: int) -> None:
-    if needed_tokens > context:
-        raise UserError(
-            f"The longest request of {arm} needs {needed_tokens:,} tokens, but the context is {context:,}: "
-            "raise server.context, or shorten the workload."
-        )

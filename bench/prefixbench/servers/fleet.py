@@ -1,6 +1,5 @@
 """One server or several replicas, as one backend."""
 
-import itertools
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -8,24 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefixbench.config.server import ServerConfig
+from prefixbench.core.dispatch import Dispatcher
 from prefixbench.core.requests import Reply, Request, Route
+from prefixbench.servers.launched import LaunchedServer
 from prefixbench.servers.router import Router
 from prefixbench.servers.server import Server
-
-
-class Dispatcher:
-    """Gives replicas out in rotation: to each new conversation if sticky, else to each request."""
-
-    def __init__(self, replicas: int, sticky: bool) -> None:
-        self._rotation, self._sticky = itertools.cycle(range(replicas)), sticky
-        self._homes: dict[str, int] = {}
-
-    def choose(self, conversation: str) -> int:
-        if not self._sticky:
-            return next(self._rotation)
-        if conversation not in self._homes:
-            self._homes[conversation] = next(self._rotation)
-        return self._homes[conversation]
 
 
 @dataclass
@@ -58,7 +44,7 @@ class Fleet:
     async def _send_through(self, router: Router, request: Request, route: Route) -> Reply:
         client = router.client.bound(router.headers(route.conversation), route.abandon)
         reply = await self.servers[0].send(request, route, client)
-        names = [server.engine.replica_name for server in self.servers]
+        names = [server.setup.replica_name for server in self.servers if isinstance(server, LaunchedServer)]
         if reply.extras.get("model") in names:
             reply.replica = names.index(reply.extras["model"])
         return reply
@@ -72,7 +58,7 @@ async def fleet_of(servers: Sequence[Server], config: ServerConfig, router_log: 
         if router:
             await router.process.wait_until(router.ready, config.timeout_s)
         dispatcher = Dispatcher(len(servers), config.routing == "sticky")
-        context, truncates = min(s.context for s in servers), any(s.engine.may_truncate for s in servers)
+        context, truncates = min(s.context for s in servers), any(s.facts.may_truncate for s in servers)
         yield Fleet(servers, dispatcher, router, context, truncates, servers[0].resolved.block_tokens)
     finally:
         if router:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.ports import LOOPBACK, free_port
-from prefixbench.engines.base import flags
-from prefixbench.engines.command import Command
+from prefixbench.engines.command import Command, flags
 from prefixbench.engines.install import installed_python, pins, python_env
 from prefixbench.servers.process import Process
 from prefixbench.wire.client import Client

@@ -1,64 +1,34 @@
-"""A live server, launched or attached."""
+"""What launched and attached servers share: sending requests, and caching scripted replies."""
 
-import os
 import secrets
-import shutil
-import tempfile
+from abc import ABC, abstractmethod
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 from prefixbench.config.server import ServerConfig
-from prefixbench.core.console import say
-from prefixbench.core.errors import RunError, UserError, unknown
+from prefixbench.core.errors import RunError, UserError
 from prefixbench.core.messages import Json, split_system, with_text
-from prefixbench.core.ports import LOOPBACK, free_port
 from prefixbench.core.prefix import Tokens, as_tokens
 from prefixbench.core.requests import Reply, Request, Route, ScriptedReply
-from prefixbench.engines import ENGINES, Engine
-from prefixbench.engines.base import DEFAULT_CONTEXT, Resolved
-from prefixbench.engines.command import Command
-from prefixbench.models import is_weightless
+from prefixbench.engines.facts import Facts
+from prefixbench.engines.resolved import Resolved
+from prefixbench.engines.setup import DEFAULT_CONTEXT
+from prefixbench.engines.speaking import Speaker
+from prefixbench.models.prompter import Prompter
 from prefixbench.models.reply_tokens import ReplyTokeniser, ScriptTokens
-from prefixbench.servers.process import Process
+from prefixbench.results.meta import ServerDescription
 from prefixbench.servers.sums import RequestSums
 from prefixbench.wire.client import Client
 
-LAUNCH_SETTINGS = [
-    "slots",
-    "caching",
-    "cache_tokens",
-    "host_cache_mib",
-    "quantization",
-    "chat_template",
-    "package",
-    "args",
-    "port",
-]
 
-
-def checked_engine(config: ServerConfig, launching: bool = True) -> Engine:
-    engine = ENGINES[config.engine](config)
-    if not config.url:
-        engine.check()
-        if launching:
-            engine.check_launch()
-    for key in LAUNCH_SETTINGS if config.url else ():
-        if getattr(config, key) != ServerConfig.model_fields[key].default:
-            raise UserError(f"server.{key} applies only to a server that prefixbench launches: remove it, or the url.")
-    return engine
-
-
-class Server:
+class Server(ABC):
     client: Client
+    speaker: Speaker  # known once the server is open
+    url: str
 
-    def __init__(self, config: ServerConfig, log: Path, replica: int = 0) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         self.config = config
-        self.engine = checked_engine(config)
-        self.engine.replica = replica
         self.resolved = Resolved()
-        self.process: Process | None = None
-        self.command: Command | None = None
         self.salt: str | None = None  # one of these two separates an arm from what ran before it
         self.nonce: str | None = None
         self.omits_zero = False  # it was seen to report a hit, and to leave the count out on a miss
@@ -66,15 +36,11 @@ class Server:
         self.sums = RequestSums()
         self._replies = ReplyTokeniser(self.tokens)
         self._in_flight = 0
-        self._log = log
 
     async def __aenter__(self) -> Self:
-        key = os.environ.get(self.config.api_key_env, "").strip() if self.config.url else None
-        self._port = 0 if self.config.url else free_port(self.config.port)
-        self.url = self.config.url or f"http://{LOOPBACK}:{self._port}"
-        self.client = Client(self.url, self.config.timeout_s, key)
+        self.client = self._connect()
         try:
-            await (self._attach() if self.config.url else self._launch())
+            await self._open()
             limit, wanted = self.resolved.context, self.config.context
             if limit and wanted and wanted > limit:
                 raise UserError(f"The server holds {limit:,} tokens, not {wanted:,}: lower server.context.")
@@ -84,14 +50,44 @@ class Server:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self.process:
-            self.process.stop()
         await self.client.close()
+
+    @abstractmethod
+    def _connect(self) -> Client:
+        """Sets `url`, and gives a client for it."""
+
+    @abstractmethod
+    async def _open(self) -> None:
+        """Makes the server ready for requests, and sets `speaker` and `resolved`."""
+
+    @abstractmethod
+    def describe(self) -> ServerDescription:
+        """Gives what run.json says of this server."""
+
+    @abstractmethod
+    def failure(self, what: str) -> RunError:
+        """Gives an error that says `what`, with any evidence that is at hand."""
+
+    @property
+    def facts(self) -> Facts:
+        return self.speaker.facts
+
+    @property
+    def served_name(self) -> str:
+        return self.speaker.origin.served_name
+
+    @property
+    def prompter(self) -> Prompter | None:
+        """None where the tokenizer is not at hand."""
+        return None
+
+    @property
+    def _asked_context(self) -> int | None:
+        return self.config.context
 
     @property
     def known_context(self) -> int | None:
-        asked = self.config.context if self.config.url else self.engine.context
-        return min(filter(None, (asked, self.resolved.context)), default=None)
+        return min(filter(None, (self._asked_context, self.resolved.context)), default=None)
 
     @property
     def context(self) -> int:
@@ -100,63 +96,20 @@ class Server:
     @property
     def slots(self) -> int | None:
         """None where requests cannot be sent to a slot."""
-        return self.resolved.slots if self.engine.has_slots else None
-
-    async def _launch(self) -> None:
-        self.engine.log = self._log
-        await self.restart()
-        if await self.engine.wants_relaunch(self.client):
-            await self.restart()
-        self.resolved = await self.engine.inspect(self.client, next(iter(await self._models()), {}))
-
-    async def restart(self) -> None:
-        scratch = Path(tempfile.mkdtemp(prefix="prefixbench-"))
-        try:
-            command = self.engine.command(self._port, scratch)
-        except BaseException:
-            shutil.rmtree(scratch)
-            raise
-        if self.process:
-            self.process.stop()
-        else:
-            say(f"Starting {self.engine.name} with {self.engine.model.name}")
-        self.command = Command([*command.argv, *self.config.args], command.env | self.engine.own_gpus())
-        self.process = Process(self.command, self._log, scratch)
-        await self.process.wait_until(lambda: self.engine.ready(self.client), self.config.timeout_s)
+        return self.resolved.slots if self.facts.has_slots else None
 
     async def _models(self) -> list[Json]:
         return (await self.client.json(f"{self.client.api}/models")).get("data") or []
 
-    async def _attach(self) -> None:
-        models = {model["id"]: model for model in await self._models()}
-        owners = {model.get("owned_by") for model in models.values()}
-        recognised = next((engine for engine in ENGINES.values() if engine.owner and {engine.owner} == owners), None)
-        named = ENGINES[self.config.engine]
-        self.engine = (recognised or (Engine if named.owner else named))(self.config)
-        wanted = None if is_weightless(self.config.model or "") else self.config.model
-        if wanted and models and wanted not in models and recognised and len(models) > 1:
-            raise unknown("model", wanted, models)
-        if not wanted and len(models) != 1:
-            if not await self.client.reachable():
-                raise RunError(f"Cannot connect to {self.url}: start the server, or correct the address.")
-            listed = (
-                f"lists {', '.join(list(models)[:8])}" if models else f"lists none (is {self.config.api_key_env} set?)"
-            )
-            raise UserError(f"Name the model with --model: the server {listed}.")
-        # llama.cpp answers to any name, so the run records the model that it really has.
-        name = next(iter(models)) if len(models) == 1 and (recognised or not wanted) else str(wanted)
-        if wanted and name != wanted:
-            say(f"The server has only the model {name}, so that is used")
-        self.engine.served_name = name
-        self.resolved = await self.engine.inspect(self.client, models.get(name, {}))
-
     def body(self, request: Request, slot: int | None = None) -> Json:
-        bypass = self.engine.bypass_fields() if request.cache == "bypass" else None
+        bypass = self.speaker.bypass_fields() if request.cache == "bypass" else None
         nonce = new_nonce() if bypass == {} else self.nonce
-        body = self.engine.body(with_nonce(request, nonce) if nonce else request)
-        body |= ({"cache_salt": self.salt} if self.salt else {}) | (bypass or {})
+        body = self.speaker.body(with_nonce(request, nonce) if nonce else request)
+        if self.salt:
+            body["cache_salt"] = self.salt
+        body |= bypass or {}
         if slot is not None and self.resolved.slots:
-            body |= self.engine.slot_fields(slot % self.resolved.slots)
+            body |= self.speaker.slot_fields(slot % self.resolved.slots)
         return body | self.config.extra_body
 
     async def send(self, request: Request, route: Route | None = None, via: Client | None = None) -> Reply:
@@ -166,26 +119,22 @@ class Server:
         client = via or (self.client.bound({}, route.abandon) if route.abandon else self.client)
         self._in_flight += 1
         try:
-            reply = await self.engine.chat(client, body)
+            reply = await self.speaker.chat(client, body)
         finally:
             self._in_flight -= 1
         if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
             reply.cached_tokens = 0
         self.sums.add(reply)
         made, wanted = reply.output_tokens, body.get("max_tokens")
-        if (
-            not (reply.error or reply.abandoned)
-            and body.get("ignore_eos")
-            and made is not None
-            and wanted
-            and made < wanted
-        ):
+        ended_early = made is not None and bool(wanted) and made < body["max_tokens"]
+        if ended_early and body.get("ignore_eos") and not (reply.error or reply.abandoned):
             reply.error = f"the server made {made} of {wanted} output tokens: its context or cache is too small"
         return reply
 
     async def script_tokens(self, request: Request, script: ScriptedReply | None) -> ScriptTokens | None:
         """Gives None where the scripted reply cannot be put into this server's cache."""
-        if not script or not self.caches_scripts or not self.engine.can_prefill:
+        can_prefill = self.facts.takes_token_ids or self.prompter is not None
+        if not script or not self.caches_scripts or not can_prefill:
             return None
         reply_tokens = await self._replies.tokens(script, request.options)
         prompt_tokens = await self.tokens(request) if reply_tokens else None
@@ -195,14 +144,14 @@ class Server:
         """Leaves the cache as it would be had the model written the script's reply. Notes in `served` if it did."""
         served.script_tokens = len(tokens.reply)
         whole = tokens.prompt + tokens.reply
-        fits = len(whole) + 1 + self.engine.output_margin_tokens <= self.context
+        fits = len(whole) + 1 + self.facts.output_margin_tokens <= self.context
         # A waiting request has taken the slot, and the whole prompt would be prefilled again in its way.
         is_full = self.resolved.slots is not None and self._in_flight >= self.resolved.slots
         if served.error or served.prompt_tokens != len(tokens.prompt) or not fits or is_full:
             return
         self._in_flight += 1
         try:
-            reply = await self.engine.prefill(self.client, whole, self.body(request), served)
+            reply = await self.speaker.prefill(self.client, whole, self.body(request), served)
         finally:
             self._in_flight -= 1
         if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
@@ -212,9 +161,9 @@ class Server:
 
     async def tokens(self, request: Request) -> Tokens | None:
         """The prompt's tokens, without running it: the server's own where it offers them."""
-        if ids := await self.engine.token_ids(self.client, self.body(replace(request, cache="use"))):
+        if ids := await self.speaker.token_ids(self.client, self.body(replace(request, cache="use"))):
             return as_tokens(ids)
-        return self.engine.prompter.tokens([request])[0] if self.engine.prompter else None
+        return self.prompter.tokens([request])[0] if self.prompter else None
 
     async def count_tokens(self, request: Request) -> int | None:
         tokens = await self.tokens(request)

@@ -110,6 +110,7 @@ class Client:
             ) as response,
         ):
             if response.status != 200:
+                stream.reply.http_status = response.status
                 stream.reply.error = f"HTTP {response.status}: {error_text(_decode(await response.read()))}"
                 return
             if response.content_type == "application/json" and not body.get("stream"):

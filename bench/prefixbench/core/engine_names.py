@@ -1,0 +1,7 @@
+"""The list of engines. Each has a folder of its name in `engines/`, with `_` in place of `-`."""
+
+from typing import Literal, get_args
+
+EngineName = Literal["llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx", "openai"]
+ENGINE_NAMES: tuple[EngineName, ...] = get_args(EngineName)
+ANY_ENGINE: EngineName = "openai"  # stands for every server that has no entry of its own

@@ -1,0 +1,47 @@
+"""What is known of an engine without starting it. The defaults suit an unknown server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from prefixbench.models.dialects import Dialect
+
+
+@dataclass(frozen=True)
+class Fixes:
+    """The engine's own settings that mend each kind of loss."""
+
+    counts: str = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
+    caching: str = "Turn prefix caching on."
+    blocks: str = "use smaller blocks"
+    checkpoints: str = (
+        "save more states: --ctx-checkpoints on llama.cpp, --prefix-cache-retention-interval on vLLM, "
+        "--hybrid-cache-checkpoints-level on SGLang"
+    )
+    whole_window_flag: str | None = None  # it makes a sliding-window model cache like a plain one
+    slots: str = "Give the server more slots or more cache RAM (on llama.cpp, --parallel and --cache-ram)."
+
+
+@dataclass(frozen=True)
+class Facts:
+    name: str
+    owner: str | None = None  # `owned_by` in the server's model list
+    served_name: str = "prefixbench"  # the model's name on a server that we launch
+    settings: tuple[str, ...] = ()  # the engine-specific keys of `server` that apply
+    reads_gguf: bool = False
+    ranked_on_cpu: bool = True
+
+    dialect: Dialect = field(default_factory=Dialect)
+    fixes_length: bool = False  # it generates exactly `max_tokens` when asked to
+    may_truncate: bool = True  # it may cut a long prompt and still answer 200
+    takes_token_ids: bool = False  # as the prompt of a completion
+    output_margin_tokens: int = 0  # part of the context that it keeps to itself
+
+    has_slots: bool = False  # a request can name its slot
+    holds_few_prompts: bool = True  # so one other request may displace a conversation
+    obeys_salt: bool = True
+    fixes: Fixes = Fixes()
+
+    counters: Mapping[str, str] = field(default_factory=dict)  # common name → the server's series
+    gauges: Mapping[str, str] = field(default_factory=dict)
+    counter_delay_s: float = 0.0  # after a request has ended
+    omits_zero_series: bool = False  # a series appears only when it first moves

@@ -1,0 +1,33 @@
+"""What is known of llama.cpp without starting it."""
+
+from prefixbench.engines.facts import Facts, Fixes
+from prefixbench.models.dialects import Dialect
+
+FACTS = Facts(
+    name="llamacpp",
+    owner="llamacpp",
+    settings=("slots", "host_cache_mib", "quantization"),
+    reads_gguf=True,
+    dialect=Dialect(reads_reasoning_key=False, missing_description=""),
+    fixes_length=True,
+    may_truncate=False,
+    takes_token_ids=True,
+    output_margin_tokens=1,
+    has_slots=True,
+    obeys_salt=False,
+    fixes=Fixes(
+        counts="use a newer llama.cpp",
+        caching="Start llama.cpp without --no-cache-prompt.",
+        checkpoints="save states more often: lower --checkpoint-every-n-tokens (--checkpoint-min-step in newer "
+        "builds), and raise --ctx-checkpoints",
+        whole_window_flag="--swa-full",
+        slots="Give each conversation a slot of its own (--parallel, and id_slot to pin it), or raise --cache-ram.",
+    ),
+    counters={
+        "uncached_tokens": "llamacpp:prompt_tokens_total",
+        "cached_tokens": "llamacpp:prompt_tokens_cached_total",
+        "output_tokens": "llamacpp:tokens_predicted_total",
+        "prefill_s": "llamacpp:prompt_seconds_total",
+    },
+    gauges={"running": "llamacpp:requests_processing", "waiting": "llamacpp:requests_deferred"},
+)

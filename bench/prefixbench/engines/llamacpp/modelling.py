@@ -1,0 +1,59 @@
+"""Builds the model of llama.cpp's cache."""
+
+from dataclasses import replace
+
+from prefixbench.caches import rules
+from prefixbench.caches.checkpoints import VALUE_BYTES, Checkpoints
+from prefixbench.caches.slots import Slots
+from prefixbench.core.prefix import Tokens
+from prefixbench.engines.llamacpp import aborts, settings
+from prefixbench.engines.modelling import UNLIMITED_TOKENS, Modelled, Modeller
+from prefixbench.engines.user_flags import UserFlags
+from prefixbench.models.shape import Kind, ModelShape
+
+
+class LlamaCppModeller(Modeller):
+    def empty_cache(self) -> Modelled:
+        setup = self.setup
+        slots, host_mib = settings.slots(setup), settings.host_cache_mib(setup)
+        modelled = llamacpp_cache(setup.model.shape, setup.flags, setup.config.version, slots, host_mib)
+        return replace(modelled, cache_tokens=slots * setup.context, slots=slots, details={"host_cache_mib": host_mib})
+
+    @property
+    def least_output_tokens(self) -> int:
+        return aborts.least_output_tokens(is_known_plain=not self.setup.model.needs_checkpoints)
+
+    def cached_script(self, script: Tokens, output_tokens: int) -> Tokens:
+        if not self.setup.model.needs_checkpoints:
+            return script
+        return aborts.safe_script(script, output_tokens, self.setup.flags)
+
+
+def llamacpp_cache(
+    shape: ModelShape, flags: UserFlags, version: str | None, slots: int, host_cache_mib: int, user_mark: Tokens = ""
+) -> Modelled:
+    """A negative `host_cache_mib` sets no limit. `user_mark` is the tokens that start a user's message."""
+    host_tokens = (host_cache_mib << 20) // shape.kv_bytes_per_token(VALUE_BYTES)
+    if host_cache_mib < 0:
+        host_tokens = UNLIMITED_TOKENS
+    similarity = flags.number("--slot-prompt-similarity", "-sps")
+    keeps_all_tokens = shape.kind is Kind.WINDOW and flags.has("--swa-full")
+    checkpoints = None
+    if shape.kind is not Kind.PLAIN and not keeps_all_tokens:
+        chosen = rules.llamacpp_rules(version)
+        batch_tokens = flags.whole(Checkpoints.batch_tokens, "--batch-size", "-b", least=1)
+        micro_batch_tokens = flags.whole(Checkpoints.micro_batch_tokens, "--ubatch-size", "-ub", least=1)
+        checkpoints = Checkpoints(
+            shape,
+            chosen,
+            most=flags.whole(Checkpoints.most, "--ctx-checkpoints", "--swa-checkpoints", "-ctxcp"),
+            spacing_tokens=flags.whole(Checkpoints.spacing_tokens, *chosen.spacing_flags, least=-1),
+            batch_tokens=batch_tokens,
+            micro_batch_tokens=min(batch_tokens, micro_batch_tokens),
+            user_mark=user_mark,
+        )
+    cache = Slots(slots, host_tokens, 0.1 if similarity is None else similarity, checkpoints)
+    return Modelled(cache, 1, (checkpoints.rules,) if checkpoints else ())
+
+
+MODELLER = LlamaCppModeller

@@ -1,0 +1,60 @@
+"""Finds the parts of an engine by its name. A part is imported only when it is asked for."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES
+from prefixbench.core.errors import UserError
+from prefixbench.engines.facts import Facts
+
+if TYPE_CHECKING:
+    from prefixbench.engines.launching import Launcher
+    from prefixbench.engines.modelling import Modeller
+    from prefixbench.engines.origin import Origin
+    from prefixbench.engines.setup import Setup
+    from prefixbench.engines.speaking import Speaker
+
+
+def _module_name(engine: str, part: str) -> str:
+    return f"prefixbench.engines.{engine.replace('-', '_')}.{part}"
+
+
+def _part(engine: str, part: str) -> ModuleType | None:
+    name = _module_name(engine, part)
+    return import_module(name) if find_spec(name) else None
+
+
+@cache
+def facts_of(engine: str | None) -> Facts:
+    """Gives the facts of an engine. An unknown one gets those that suit any server."""
+    known = engine if engine and engine in ENGINE_NAMES else ANY_ENGINE
+    facts: Facts = import_module(_module_name(known, "facts")).FACTS
+    return facts
+
+
+def launcher_of(setup: "Setup") -> "Launcher":
+    part = _part(setup.facts.name, "launching")
+    if part is None:
+        raise UserError(f"The engine '{setup.facts.name}' cannot be launched: give its server.url.")
+    launcher: Launcher = part.LAUNCHER(setup)
+    return launcher
+
+
+def speaker_of(origin: "Origin") -> "Speaker":
+    from prefixbench.engines.speaking import Speaker
+
+    part = _part(origin.facts.name, "speaking")
+    speaker: Speaker = part.SPEAKER(origin) if part else Speaker(origin)
+    return speaker
+
+
+def modeller_of(setup: "Setup") -> "Modeller":
+    part = _part(setup.facts.name, "modelling")
+    if part is None:
+        *others, last = [name for name in ENGINE_NAMES if find_spec(_module_name(name, "modelling"))]
+        raise UserError(f"There is no cache model of {setup.facts.name}: simulate {', '.join(others)} or {last}.")
+    modeller: Modeller = part.MODELLER(setup)
+    return modeller

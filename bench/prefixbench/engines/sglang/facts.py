@@ -1,0 +1,42 @@
+"""What is known of SGLang without starting it."""
+
+from prefixbench.engines.facts import Facts, Fixes
+from prefixbench.models.dialects import Dialect
+
+FACTS = Facts(
+    name="sglang",
+    owner="sglang",
+    settings=("slots",),
+    ranked_on_cpu=False,
+    dialect=Dialect(
+        part_separator=" ",
+        reads_reasoning_key=False,
+        rebuilds_tools=False,
+        obeys_tool_choice=True,
+        uses_transformers=True,
+    ),
+    fixes_length=True,
+    may_truncate=False,
+    takes_token_ids=True,
+    output_margin_tokens=6,
+    holds_few_prompts=False,
+    fixes=Fixes(
+        counts="start it with --enable-cache-report",
+        caching="Start SGLang without --disable-radix-cache.",
+        blocks="lower --page-size",
+        checkpoints="keep more states: --hybrid-cache-checkpoints-level 3 for recurrent layers",
+        whole_window_flag="--disable-hybrid-swa-memory",
+    ),
+    counters={
+        "prompt_tokens": "sglang:prompt_tokens_total",
+        "cached_tokens": "sglang:cached_tokens_total",
+        "output_tokens": "sglang:generation_tokens_total",
+        "requests": "sglang:num_requests_total",
+        "preemptions": "sglang:num_retracted_requests_total",
+        "evicted_tokens": "sglang:evicted_tokens_total",
+        "queue_s": "sglang:queue_time_seconds_sum",
+    },
+    gauges={"running": "sglang:num_running_reqs", "waiting": "sglang:num_queue_reqs"},
+    counter_delay_s=0.05,
+    omits_zero_series=True,
+)

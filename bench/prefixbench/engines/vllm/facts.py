@@ -1,0 +1,33 @@
+"""What is known of vLLM without starting it."""
+
+from prefixbench.engines.facts import Facts, Fixes
+from prefixbench.models.dialects import Dialect
+
+FACTS = Facts(
+    name="vllm",
+    owner="vllm",
+    settings=("slots",),
+    ranked_on_cpu=False,
+    dialect=Dialect(uses_transformers=True),
+    fixes_length=True,
+    may_truncate=False,
+    takes_token_ids=True,
+    holds_few_prompts=False,
+    fixes=Fixes(
+        counts="start it with --enable-prompt-tokens-details",
+        caching="Start vLLM with --enable-prefix-caching.",
+        blocks="lower --block-size (a model with recurrent layers sets its own, so try --prefix-match-unit there)",
+        checkpoints="keep more states with --prefix-cache-retention-interval (None keeps every block boundary)",
+    ),
+    counters={
+        "prompt_tokens": "vllm:prompt_tokens_total",
+        "cached_tokens": "vllm:prompt_tokens_cached_total",
+        "output_tokens": "vllm:generation_tokens_total",
+        "requests": "vllm:request_success_total",
+        "preemptions": "vllm:num_preemptions_total",
+        "queue_s": "vllm:request_queue_time_seconds_sum",
+        "prefill_s": "vllm:request_prefill_time_seconds_sum",
+    },
+    gauges={"running": "vllm:num_requests_running", "waiting": "vllm:num_requests_waiting"},
+    counter_delay_s=0.05,
+)

@@ -1,0 +1,58 @@
+"""Sends requests to vLLM."""
+
+import asyncio
+
+from prefixbench.core.messages import Json
+from prefixbench.core.requests import Reply, Request
+from prefixbench.engines import metrics
+from prefixbench.engines.command import flags
+from prefixbench.engines.resolved import Resolved
+from prefixbench.engines.speaking import Speaker, prompt_fields, seconds
+from prefixbench.models.served_kind import kind_on_vllm
+from prefixbench.wire.client import Client
+
+
+class VllmSpeaker(Speaker):
+    async def inspect(self, client: Client, listing: Json) -> Resolved:
+        samples = metrics.parse(await client.call("/metrics"))
+        cache = next((sample.labels for sample in samples if sample.name == "vllm:cache_config_info"), {})
+        sizes = {key: int(value) for key, value in cache.items() if value.isdigit()}
+        block_tokens, blocks = sizes.get("block_size"), sizes.get("num_gpu_blocks")
+        return Resolved(
+            version=(await client.json("/version")).get("version"),
+            context=listing.get("max_model_len"),
+            block_tokens=sizes.get("cache_hit_alignment_tokens") or block_tokens,
+            cache_tokens=block_tokens and blocks and (blocks - 1) * block_tokens,
+            caching=cache["enable_prefix_caching"] == "True" if "enable_prefix_caching" in cache else None,
+            kind=kind_on_vllm(cache),
+            flags=flags(prefix_cache_retention_interval=cache.get("prefix_cache_retention_interval")),
+        )
+
+    async def flush(self, client: Client) -> bool:
+        # The answer is 200 with success false while any block is still held.
+        for _ in range(50):
+            answer = await client.call("/reset_prefix_cache?reset_external=true", {})
+            if not isinstance(answer, dict) or answer.get("success"):
+                return answer is not None
+            await asyncio.sleep(0.1)
+        return False
+
+    def body(self, request: Request) -> Json:
+        body = super().body(request)
+        if request.max_tokens > 1:
+            body["return_token_ids"] = True  # a chunk for each token, even when the tool parser holds it back
+        return body
+
+    async def chat(self, client: Client, body: Json) -> Reply:
+        reply = await client.chat(body)
+        times = reply.extras.get("metrics") or {}
+        reply.queue_s = seconds(times.get("queue_time_ms"))
+        reply.prefill_s = seconds(times.get("time_to_first_token_ms"))
+        reply.decode_s = seconds(times.get("generation_time_ms"))
+        return reply
+
+    async def token_ids(self, client: Client, body: Json) -> list[int] | None:
+        return (await client.json("/tokenize", prompt_fields(body))).get("tokens")
+
+
+SPEAKER = VllmSpeaker
