@@ -49,7 +49,7 @@ async def run_server(group: Group, opener: Opener, logs: Path, sink: Sink, shows
             runnable.append((arm, repeat))
             work_tokens[arm.name] = rehearsal.work_tokens / rehearsal.turns
         description = testbed.describe()
-        sink.describe_server(group.name, description | {"notes": [*description["notes"], *dict.fromkeys(notes)]})
+        sink.describe_server(group.name, {**description, "notes": [*description["notes"], *dict.fromkeys(notes)]})
         schedule = batches(runnable, scripts, group.progress)
         sitting = secrets.token_hex(4)
         with Bar(schedule, work_tokens, shows_bar) as bar:
