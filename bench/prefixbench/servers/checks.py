@@ -67,8 +67,8 @@ class Checks:
         launched = isinstance(server, LaunchedServer)
         self._resets = [*server.launcher.resets(), "nonce"] if isinstance(server, LaunchedServer) else ["salt", "nonce"]
         await self._check_tools()
+        await self._check_hits()  # right after a like probe, with which it shares the template's whole preamble
         await self._measure_template()
-        await self._check_hits()
         await self._warm_up()
         # Where no hit can be seen, a cache may still exist.
         server.caches_scripts = server.config.caching and (self.hits or not self.reports_cached)
