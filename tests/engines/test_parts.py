@@ -8,7 +8,8 @@ import pytest
 from prefixbench import UserError
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.engine_names import ENGINE_NAMES
-from prefixbench.engines.parts import facts_of, launcher_of
+from prefixbench.engines.facts import facts_of
+from prefixbench.engines.parts import launcher_of
 from prefixbench.engines.setup import Setup
 from prefixbench.engines.user_flags import UserFlags
 

@@ -5,5 +5,5 @@
 - `speaking.py` holds `SPEAKER`, which sends requests and reads what only this server reports.
 - `modelling.py` holds `MODELLER`, which builds a model of the server's cache.
 
-`parts.py` finds a part by the engine's name, and imports it only then.
+`facts.facts_of` and the functions of `parts.py` find a part by the engine's name, and import it only then.
 """

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
 
+from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES, part_module
 from prefixbench.models.dialects import Dialect
 
 
@@ -45,3 +48,11 @@ class Facts:
     gauges: Mapping[str, str] = field(default_factory=dict)
     counter_delay_s: float = 0.0  # after a request has ended
     omits_zero_series: bool = False  # a series appears only when it first moves
+
+
+@cache
+def facts_of(engine: str | None) -> Facts:
+    """Gives the facts of an engine. An unknown one gets those that suit any server."""
+    known = engine if engine and engine in ENGINE_NAMES else ANY_ENGINE
+    facts: Facts = import_module(part_module(known, "facts")).FACTS
+    return facts

@@ -1,14 +1,12 @@
 """Finds the parts of an engine by its name. A part is imported only when it is asked for."""
 
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES
+from prefixbench.core.engine_names import ENGINE_NAMES, part_module
 from prefixbench.core.errors import UserError
-from prefixbench.engines.facts import Facts
 
 if TYPE_CHECKING:
     from prefixbench.engines.launching import Launcher
@@ -18,21 +16,9 @@ if TYPE_CHECKING:
     from prefixbench.engines.speaking import Speaker
 
 
-def _module_name(engine: str, part: str) -> str:
-    return f"prefixbench.engines.{engine.replace('-', '_')}.{part}"
-
-
 def _part(engine: str, part: str) -> ModuleType | None:
-    name = _module_name(engine, part)
+    name = part_module(engine, part)
     return import_module(name) if find_spec(name) else None
-
-
-@cache
-def facts_of(engine: str | None) -> Facts:
-    """Gives the facts of an engine. An unknown one gets those that suit any server."""
-    known = engine if engine and engine in ENGINE_NAMES else ANY_ENGINE
-    facts: Facts = import_module(_module_name(known, "facts")).FACTS
-    return facts
 
 
 def launcher_of(setup: "Setup") -> "Launcher":
@@ -54,7 +40,7 @@ def speaker_of(origin: "Origin") -> "Speaker":
 def modeller_of(setup: "Setup") -> "Modeller":
     part = _part(setup.facts.name, "modelling")
     if part is None:
-        *others, last = [name for name in ENGINE_NAMES if find_spec(_module_name(name, "modelling"))]
+        *others, last = [name for name in ENGINE_NAMES if find_spec(part_module(name, "modelling"))]
         raise UserError(f"There is no cache model of {setup.facts.name}: simulate {', '.join(others)} or {last}.")
     modeller: Modeller = part.MODELLER(setup)
     return modeller

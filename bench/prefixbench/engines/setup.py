@@ -6,7 +6,7 @@ from pathlib import Path
 from prefixbench.config.server import ServerConfig
 from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
-from prefixbench.engines.parts import facts_of
+from prefixbench.engines.facts import facts_of
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models import Model, default_model, find_model, template_file
 from prefixbench.models.prompter import Prompter

@@ -15,7 +15,7 @@ from prefixbench.core.event_loop import run_loop
 from prefixbench.core.messages import Json
 from prefixbench.core.requests import Call, Reply
 from prefixbench.core.truncation import cut_calls
-from prefixbench.engines.parts import facts_of
+from prefixbench.engines.facts import facts_of
 from prefixbench.logs.log import read_log
 from prefixbench.misses.ledger import Ledger, OnRefusal
 from prefixbench.misses.rendering import local_time

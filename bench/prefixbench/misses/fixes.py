@@ -3,7 +3,7 @@
 from prefixbench.core.causes import Agent, Cause, Detail, ServerCause
 from prefixbench.core.requests import Request
 from prefixbench.core.similarity import system_text
-from prefixbench.engines.parts import facts_of
+from prefixbench.engines.facts import facts_of
 from prefixbench.results.ledger_lines import Entry
 
 _SIGNATURES = {

@@ -11,7 +11,7 @@ from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Json
 from prefixbench.core.prefix import PrefixTree, Tokens
 from prefixbench.core.requests import Call, Reply
-from prefixbench.engines.parts import facts_of
+from prefixbench.engines.facts import facts_of
 from prefixbench.misses.client_side import Latest, Step
 from prefixbench.misses.fixes import agent_of
 from prefixbench.misses.openings import Openings

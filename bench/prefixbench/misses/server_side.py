@@ -10,7 +10,7 @@ from typing import Any, Literal
 from prefixbench.core.causes import Detail, ServerCause
 from prefixbench.core.prefix import PrefixTree, Tokens, common_prefix, hit_tokens
 from prefixbench.core.requests import Call
-from prefixbench.engines.parts import facts_of
+from prefixbench.engines.facts import facts_of
 from prefixbench.results.ledger_lines import FEW_TOKENS, Entry
 
 LEAST_BLOCK_TOKENS = 8

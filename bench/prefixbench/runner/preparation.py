@@ -2,7 +2,7 @@
 
 from prefixbench.config.server import ServerConfig
 from prefixbench.engines.checking import check_server
-from prefixbench.engines.parts import facts_of
+from prefixbench.engines.facts import facts_of
 from prefixbench.engines.setup import Setup
 from prefixbench.runner.experiment import Arm, Experiment
 from prefixbench.runner.schedule import Scripts

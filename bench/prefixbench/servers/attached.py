@@ -8,9 +8,9 @@ from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES
 from prefixbench.core.errors import RunError, UserError, unknown
 from prefixbench.core.messages import Json
 from prefixbench.engines.description import describe_attached
-from prefixbench.engines.facts import Facts
+from prefixbench.engines.facts import Facts, facts_of
 from prefixbench.engines.origin import Attached
-from prefixbench.engines.parts import facts_of, speaker_of
+from prefixbench.engines.parts import speaker_of
 from prefixbench.models import is_weightless
 from prefixbench.results.meta import ServerDescription
 from prefixbench.servers.server import Server
