@@ -62,31 +62,30 @@ def converse(url, name, extra_body):
         messages.append(answer.choices[0].message.model_dump(exclude_none=True))
 
 
-@pytest.mark.parametrize("drops_reasoning", [False, True])
 @pytest.mark.parametrize("engine", ENGINES[:3])
-def test_a_recorded_conversation_replays_with_the_same_uncached_tokens(engine, drops_reasoning, tmp_path):
+def test_a_recorded_conversation_replays_with_the_same_uncached_tokens(engine, tmp_path):
     settings, log = server_settings(engine, model=MODEL, context=2048, cache_tokens=4096), tmp_path / "log.jsonl"
-    if drops_reasoning:
-        (tmp_path / "drops.jinja").write_text(DROPS_REASONING)
-        settings["chat_template"] = str(tmp_path / "drops.jinja")
-    extra_body = thinking_first(engine) if drops_reasoning and MODEL != "weightless" else {}
+    (tmp_path / "drops.jinja").write_text(DROPS_REASONING)
+    settings["chat_template"] = str(tmp_path / "drops.jinja")
     with (
         launched(tmp_path / "server.log", **settings) as (server, _),
         command_with_url("record", "--url", server.url, "--out", log) as url,
     ):
-        for name in ("ann", "bob"):
-            converse(url, name, extra_body)
+        converse(url, "plain", {})
+        converse(url, "thinking", {} if MODEL == "weightless" else thinking_first(engine))
         eventually(lambda: log.read_text().count("\n") == 2 * TURNS)
     usages = [json.loads(line)["response"]["usage"] for line in log.read_text().splitlines()]
-    live = sum(usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    uncached = [usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] for usage in usages]
+    live = [sum(uncached[:TURNS]), sum(uncached[TURNS:])]
     config = {"server": settings, "workload": {"path": str(log)}, "strategies": ["as_recorded"]}
     config |= {"sweep": {"load.concurrency": [1, 2]}, "load": {"pin_slots": engine == "llamacpp"}}
-    rows = by_arm(run(tmp_path / "run", config))
-    simulated = by_arm(simulate(tmp_path / "simulated", config))
-    print(engine, drops_reasoning, live, list(rows.uncached_tokens), list(simulated.uncached_tokens))
-    assert [*rows.uncached_tokens, *simulated.uncached_tokens] == pytest.approx([live] * 4, rel=0.02)
-    assert list(rows.credit_tokens) == [0, 0]
-    assert rows.counters_agree.all()
+    replayed = run(tmp_path / "run", config)
+    for result in (replayed, simulate(tmp_path / "simulated", config)):
+        sums = result.requests.groupby(["arm", "conversation"]).uncached_tokens.sum()
+        print(engine, result.meta["source"], live, sums.tolist())
+        assert sums.tolist() == pytest.approx(live * 2, rel=0.02)
+    assert list(by_arm(replayed).credit_tokens) == [0, 0]
+    assert by_arm(replayed).counters_agree.all()
 
 
 def as_written(reply, template, finish_reason="stop"):
