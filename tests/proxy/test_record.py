@@ -22,7 +22,7 @@ from helpers import command_with_url, eventually, gone, launched, run
 from prefixbench.core.messages import user
 from prefixbench.core.ports import free_port
 from prefixbench.proxy.log_line import conversation_id, logged_fields
-from prefixbench.proxy.recorder import record
+from prefixbench.proxy.server import serve
 from prefixbench.workloads.file_agent import TOOLS
 
 BODY = json.dumps({"messages": [user("Hi")], "stream": True, "api_key": "s3cret"}).encode()
@@ -43,7 +43,7 @@ def llamacpp(tmp_path_factory):
 def recording(upstream, log):
     """Runs `record` in a thread of this process, and gives its URL without /v1."""
     port, loop = free_port(), asyncio.new_event_loop()
-    task = loop.create_task(record(upstream, log, port))
+    task = loop.create_task(serve(upstream, log, port))
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
     thread.start()
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.error import HTTPError
@@ -19,68 +20,117 @@ class Answer:
     text: str
     tool: str | None = None
     arguments: dict | None = None
+    more_calls: tuple = ()  # each a tool and its arguments
+
+    def calls(self, number):
+        """Gives the id, name and arguments of each call."""
+        calls = [(self.tool, self.arguments), *self.more_calls] if self.tool else []
+        return [(f"call_{number:08}_{place:04}", *call) for place, call in enumerate(calls)]
 
 
 def named_events(*events):
     return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for event in events]
 
 
-def chat_stream(answer, usage, number):
-    delta = {"role": "assistant", "content": answer.text}
+def tool_names(body):
+    return [tool.get("function", tool).get("name") for tool in body.get("tools") or ()]
+
+
+def in_halves(text):
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def chat_whole(answer, usage, number):
+    message = {"role": "assistant", "content": answer.text}
     if answer.tool:
-        function = {"name": answer.tool, "arguments": json.dumps(answer.arguments)}
-        delta["tool_calls"] = [{"index": 0, "id": f"call_{number}", "type": "function", "function": function}]
+        message["tool_calls"] = [
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+            for call_id, name, arguments in answer.calls(number)
+        ]
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if answer.tool else "stop"}
+    return {"id": f"chat_{number}", "object": "chat.completion", "choices": [choice], "usage": usage}
+
+
+def chat_stream(whole):
+    (choice,) = whole["choices"]
+    deltas = [{"role": "assistant", "content": choice["message"]["content"]}]
+    for index, call in enumerate(choice["message"].get("tool_calls", ())):
+        deltas.append({"tool_calls": [{**call, "index": index, "function": {"name": call["function"]["name"]}}]})
+        for half in in_halves(call["function"]["arguments"]):
+            deltas.append({"tool_calls": [{"index": index, "function": {"arguments": half}}]})
     chunks = [
-        {"choices": [{"index": 0, "delta": delta}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls" if answer.tool else "stop"}]},
-        {"choices": [], "usage": usage},
+        *({"choices": [{"index": 0, "delta": delta}]} for delta in deltas),
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+        {"choices": [], "usage": whole["usage"]},
     ]
-    return [*(f"data: {json.dumps(chunk)}\n\n".encode() for chunk in chunks), b"data: [DONE]\n\n"]
+    head = {"id": whole["id"], "object": "chat.completion.chunk"}
+    return [*(f"data: {json.dumps(head | chunk)}\n\n".encode() for chunk in chunks), b"data: [DONE]\n\n"]
 
 
-def responses_stream(answer, usage, number):
+def responses_whole(answer, usage, number):
     content = [{"type": "output_text", "text": answer.text, "annotations": []}]
     items = [{"type": "message", "id": f"msg_{number}", "role": "assistant", "status": "completed", "content": content}]
-    if answer.tool:
-        call = {"call_id": f"call_{number}", "name": answer.tool, "arguments": json.dumps(answer.arguments)}
-        items.append({"type": "function_call", "id": f"fc_{number}", **call})
-    response = {"id": f"resp_{number}", "status": "completed", "output": items, "usage": usage}
-    return named_events(
-        {"type": "response.created", "response": {"id": response["id"]}},
-        *({"type": "response.output_item.done", "output_index": n, "item": item} for n, item in enumerate(items)),
-        {"type": "response.completed", "response": response},
-    )
+    for call_id, name, arguments in answer.calls(number):
+        call = {"call_id": call_id, "name": name, "arguments": json.dumps(arguments)}
+        items.append({"type": "function_call", "id": f"fc_{call_id}", **call})
+    return {"id": f"resp_{number}", "status": "completed", "output": items, "usage": usage}
 
 
-def messages_stream(answer, usage, number):
-    blocks = [({"type": "text", "text": ""}, {"type": "text_delta", "text": answer.text})]
-    if answer.tool:
-        start = {"type": "tool_use", "id": f"call_{number}", "name": answer.tool, "input": {}}
-        blocks.append((start, {"type": "input_json_delta", "partial_json": json.dumps(answer.arguments)}))
-    message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "content": [], "usage": usage}
-    events = [{"type": "message_start", "message": message}]
-    for index, (start, delta) in enumerate(blocks):
+def responses_stream(whole):
+    events = [{"type": "response.created", "response": {"id": whole["id"], "output": []}}]
+    for index, item in enumerate(whole["output"]):
+        place = {"output_index": index, "item_id": item["id"]}
+        if item["type"] == "message":
+            (part,) = item["content"]
+            place["content_index"] = 0
+            events.append({"type": "response.output_item.added", **place, "item": item | {"content": []}})
+            events.append({"type": "response.content_part.added", **place, "part": part | {"text": ""}})
+            events.append({"type": "response.output_text.delta", **place, "delta": part["text"]})
+        else:
+            events.append({"type": "response.output_item.added", **place, "item": item | {"arguments": ""}})
+            events.append({"type": "response.function_call_arguments.delta", **place, "delta": item["arguments"]})
+        events.append({"type": "response.output_item.done", "output_index": index, "item": item})
+    return named_events(*events, {"type": "response.completed", "response": whole})
+
+
+def messages_whole(answer, usage, number):
+    uses = [{"type": "tool_use", "id": key, "name": name, "input": given} for key, name, given in answer.calls(number)]
+    content = [{"type": "text", "text": answer.text}, *uses]
+    head = {"id": f"msg_{number}", "type": "message", "role": "assistant"}
+    return head | {"content": content, "stop_reason": "tool_use" if uses else "end_turn", "usage": usage}
+
+
+def messages_stream(whole):
+    events = [{"type": "message_start", "message": whole | {"content": [], "stop_reason": None}}]
+    for index, block in enumerate(whole["content"]):
+        if block["type"] == "text":
+            start, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        else:
+            start = block | {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         events.append({"type": "content_block_delta", "index": index, "delta": delta})
         events.append({"type": "content_block_stop", "index": index})
-    stop = {"stop_reason": "tool_use" if answer.tool else "end_turn"}
-    events.append({"type": "message_delta", "delta": stop, "usage": {"output_tokens": usage["output_tokens"]}})
+    usage = {"output_tokens": whole["usage"]["output_tokens"]}
+    events.append({"type": "message_delta", "delta": {"stop_reason": whole["stop_reason"]}, "usage": usage})
     return named_events(*events, {"type": "message_stop"})
 
 
+WHOLES = {"chat": chat_whole, "responses": responses_whole, "messages": messages_whole}
 STREAMS = {"chat": chat_stream, "responses": responses_stream, "messages": messages_stream}
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """Streams `script(body)`, an Answer. Each body first goes to llama.cpp for one token, which gives the usage."""
+    """Says `script(body)`, an Answer. Each body first goes to llama.cpp for two tokens, which gives the usage."""
 
     def __init__(self, llamacpp_url, script):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.llamacpp_url, self.script = llamacpp_url, script
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.bodies = []
         self.usages = []  # as llama.cpp gave them
         self.numbers = itertools.count()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
@@ -104,7 +154,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.end_headers()
-        self.wfile.write(data)
+        with suppress(ConnectionError):  # a side request that gave way
+            self.wfile.write(data)
 
     def do_GET(self):
         self.answer(*self.ask_llamacpp())
@@ -114,11 +165,14 @@ class _Handler(BaseHTTPRequestHandler):
         api = api_at(urlsplit(self.path).path)
         if api is None:
             return self.answer(404, b"{}")
+        self.server.bodies.append(body)
         prompt = {key: value for key, value in body.items() if key not in ("stream_options", "max_completion_tokens")}
-        status, data = self.ask_llamacpp(prompt | {"stream": False, OUTPUT_LIMITS[api]: 1})
+        status, data = self.ask_llamacpp(prompt | {"stream": False, OUTPUT_LIMITS[api]: 2})
         if status != 200:
             return self.answer(status, data)
         usage = json.loads(data)["usage"]
         self.server.usages.append(usage)
-        events = STREAMS[api](self.server.script(body), usage, next(self.server.numbers))
-        return self.answer(200, b"".join(events), "text/event-stream")
+        whole = WHOLES[api](self.server.script(body), usage, next(self.server.numbers))
+        if not body.get("stream"):
+            return self.answer(200, json.dumps(whole).encode())
+        return self.answer(200, b"".join(STREAMS[api](whole)), "text/event-stream")

@@ -42,18 +42,14 @@ async def _local_only(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 @asynccontextmanager
-async def listening(handler: Handler, port: int) -> AsyncIterator[None]:
-    """Serves every route with `handler`, and prints the base URLs. A client's disconnect cancels its handler."""
+async def listening(handler: Handler, port: int) -> AsyncIterator[str]:
+    """Serves every route with `handler`, and gives its URL. A client's disconnect cancels its handler."""
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_local_only])
     app.router.add_route("*", "/{path:.*}", handler)
     runner = web.AppRunner(app, handler_cancellation=True, auto_decompress=False, access_log=None, shutdown_timeout=1)
     try:
         await runner.setup()
-        await web.TCPSite(runner, LOOPBACK, port).start()
-        root = f"http://{LOOPBACK}:{port}"
-        say(f"Base URL for OpenAI clients (Chat Completions, Responses): {root}/v1")
-        say(f"Base URL for Anthropic clients (Messages):                 {root}")
-        print(f"{root}/v1", flush=True)
-        yield
+        await web.TCPSite(runner, LOOPBACK, port, backlog=1024).start()
+        yield f"http://{LOOPBACK}:{port}"
     finally:
         await runner.cleanup()

@@ -1,11 +1,11 @@
 """A private file of JSON lines, which holds only whole lines."""
 
-import json
 import os
 from pathlib import Path
 
 from prefixbench.core.errors import RunError, UserError, several
 from prefixbench.core.messages import Json
+from prefixbench.wire.json_bytes import encode
 
 
 class LogFile:
@@ -18,8 +18,7 @@ class LogFile:
             raise UserError(f"Cannot create {path} ({error.strerror}): give --out a new file.") from None
 
     def append(self, line: Json) -> None:
-        # Half a surrogate pair has no UTF-8 form. Its backslash form is the JSON escape that the client sent.
-        data = json.dumps(line, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace") + b"\n"
+        data = encode(line) + b"\n"
         size_before = self._file.tell()
         try:
             while data:  # a disk that fills up takes a part, and refuses the next write

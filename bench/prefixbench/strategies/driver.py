@@ -36,7 +36,7 @@ class Driver:
         prepared = await self.strategy.prepare(request, self.host)
         self._compute_s += time.perf_counter() - began_at
         if not self.has_acted:
-            self.has_acted = _differ(request, prepared)
+            self.has_acted = differ(request, prepared)
         return prepared
 
     def observe(self, sent: Request, reply: Reply) -> None:
@@ -50,7 +50,7 @@ class Driver:
         return max(0.0, compute_s)
 
     def begin_pause(self) -> asyncio.Task[None]:
-        """Lets the strategy work in the background until `end_pause`. Gives that work."""
+        """Lets the strategy work in the background until `end_pause`. Gives that work, which a proxy cancels."""
         self._idle_work = asyncio.create_task(self.strategy.idle(self.host))
         return self._idle_work
 
@@ -84,7 +84,8 @@ class Driver:
         return reply
 
 
-def _differ(given: Request, prepared: Request) -> bool:
+def differ(given: Request, prepared: Request) -> bool:
+    """Tells whether a strategy has changed anything that shapes the prompt."""
     if list(given.messages) != list(prepared.messages) or given.options != prepared.options:
         return True
     return given.tools is not prepared.tools and not same_json(given.tools, prepared.tools)

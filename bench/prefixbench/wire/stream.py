@@ -29,6 +29,10 @@ class Stream:
         self._rest = b""
         self._finish_s: float | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.ended
+
     def feed(self, data: bytes, arrived_at: float) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:

@@ -16,8 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> None:
     from prefixbench.core.event_loop import run_loop
-    from prefixbench.proxy.recorder import record as keep_recording
+    from prefixbench.proxy.server import serve
 
     url = experiment_of({}, args).config.server.url
     with suppress(KeyboardInterrupt):  # the way to end it
-        run_loop(keep_recording(str(url), args.out, args.port))
+        run_loop(serve(str(url), args.out, args.port))

@@ -10,6 +10,8 @@ from prefixbench.wire.requests.responses import ResponsesConverter
 from prefixbench.wire.requests.rules import AS_SENT, RULES
 
 ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
+# The most specific come first: the threads of a Codex session share its session_id.
+ID_FIELDS = ("conversation_id", "thread_id", "session_id")
 # Claude Code's user id is a JSON object with a session_id, or a string that ends in _session_ID.
 _SESSION_IN_USER_ID = re.compile(r'(?:_session_|"session_id": ?")([\w-]+)')
 
@@ -76,13 +78,27 @@ def _is_anthropic_block(block: object) -> bool:
     )
 
 
-def session_of(body: Json, api: Api) -> str | None:
-    """Gives the session that a Responses or Messages body names in the way of Codex, pi or Claude Code."""
-    if api == "messages":
-        found = _SESSION_IN_USER_ID.search(str((body.get("metadata") or {}).get("user_id")))
-        return found[1] if found else None
-    if api == "responses":
-        client = body.get("client_metadata") or {}
-        session = client.get("thread_id") or client.get("session_id") or body.get("prompt_cache_key")
-        return str(session) if session else None
+def session_in(body: Json) -> str | None:
+    """Gives the session that a body or its metadata names, as Codex's and Claude Code's do."""
+    for place in (body, body.get("metadata"), body.get("client_metadata")):
+        if not isinstance(place, dict):
+            continue
+        for key in ID_FIELDS:
+            if name := _as_name(place.get(key)):
+                return name
+        if found := _SESSION_IN_USER_ID.search(str(place.get("user_id"))):
+            return found[1]
     return None
+
+
+def session_of_cache_key(body: Json) -> str | None:
+    return _as_name(body.get("prompt_cache_key"))
+
+
+def session_of(body: Json, api: Api) -> str | None:
+    """Gives the session of a logged body. In the Responses API, pi names it only in the cache key."""
+    return session_in(body) or (session_of_cache_key(body) if api == "responses" else None)
+
+
+def _as_name(value: object) -> str | None:
+    return str(value) if isinstance(value, str | int) and value != "" else None
