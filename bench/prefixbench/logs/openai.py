@@ -100,6 +100,8 @@ class OpenAi(Format):
         context = (body.get("options") or body).get("num_ctx")
         model = f"{body.get('model') or ''} {context or ''}".strip()
         call = Call(conversation, request, reply, sent_s, model=model, api=api, server=server, body=kept)
+        if value.get("strategy") and value.get("kind") not in (None, "turn", "recovery"):
+            call.kind = "side"  # the proxy's own request
         if value.get("utc_offset_s") is not None:
             call.utc_offset_s = float(value["utc_offset_s"])
         if kept and api == "responses":

@@ -23,7 +23,10 @@ def thread(calls: Sequence[Call], log: Log) -> None:
     """Names the conversation of each call that has none, and gives side requests conversations of their own."""
     sessions: defaultdict[str, list[Call]] = defaultdict(list)
     for call in calls:
-        sessions[call.conversation].append(call)
+        if call.kind == "side":  # its log says so
+            call.conversation = log.unique(f"{call.conversation}/side" if call.conversation else "side")
+        else:
+            sessions[call.conversation].append(call)
     for session, own in sessions.items():
         if session and all(_only_grew(*pair) for pair in pairwise(own)):
             continue
