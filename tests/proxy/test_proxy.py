@@ -119,8 +119,9 @@ def test_a_summary_is_written_on_the_cached_prompt_and_explain_reads_the_log(lla
     assert summary.cached_tokens > 0.4 * summary.prompt_tokens
     assert "noted" in json.dumps(model.bodies[-1])
     assert {outcome.fault for outcome in proxy.outcomes} == {None}
-    causes = [row["cause"] for row in explain(str(log), None, None, None).requests]
-    assert (len(causes), causes.count("compaction")) == (6, 1)
+    rows = explain(log).requests
+    assert [row["kind"] for row in rows] == ["turn"] * 4 + ["side", "turn"]
+    assert [row["resent_client_tokens"] > 0 for row in rows] == [False] * 5 + [True]
 
 
 @each_api
