@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from helpers import assistant, launched, system
 from prefixbench.core.messages import text_of, tool_result, user
+from prefixbench.engines.facts import facts_of
 from prefixbench.wire.requests.convert import api_of, session_of, to_chat
 
 SERVERS = (None, "vllm", "sglang", "llamacpp")
@@ -66,7 +67,7 @@ RESPONSES = {
 
 
 def converted(body, server=None, template=None):
-    return to_chat(body, api_of(body), server, template).request
+    return to_chat(body, api_of(body), facts_of(server).api_rules, template).request
 
 
 @pytest.mark.parametrize(
@@ -189,7 +190,7 @@ def test_any_order_of_items_keeps_the_users_words_and_leaves_the_body_alone(data
     api, whole = ("messages", MESSAGES) if key == "messages" else ("responses", RESPONSES)
     body = whole | {key: data.draw(st.lists(st.sampled_from(whole[key]), max_size=8))}
     before = copy.deepcopy(body)
-    prompt = json.dumps(to_chat(body, api, server, template).request.messages)
+    prompt = json.dumps(to_chat(body, api, facts_of(server).api_rules, template).request.messages)
     assert body == before
     for words in ("What is here?", "Go on.", "Late.", "Looking."):
         assert prompt.count(words) == json.dumps(body).count(words)

@@ -7,6 +7,10 @@ from importlib import import_module
 
 from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES, part_module
 from prefixbench.models.dialects import Dialect
+from prefixbench.wire.requests.rules import (
+    AS_SENT,
+    Rules,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Facts:
     ranked_on_cpu: bool = True
 
     dialect: Dialect = field(default_factory=Dialect)
+    api_rules: Rules = AS_SENT  # how it turns a Responses or Messages request into chat messages
     fixes_length: bool = False  # it generates exactly `max_tokens` when asked to
     may_truncate: bool = True  # it may cut a long prompt and still answer 200
     takes_token_ids: bool = False  # as the prompt of a completion

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from prefixbench.core.engine_names import ENGINE_NAMES
 from prefixbench.core.errors import UserError, several, unknown
 from prefixbench.core.messages import Json
 from prefixbench.logs.atif import Atif
@@ -20,11 +21,11 @@ from prefixbench.logs.reading import BadLines, values
 from prefixbench.logs.repeats import drop_repeated_calls, without_copies
 from prefixbench.logs.sharegpt import ShareGpt
 from prefixbench.logs.threads import thread
-from prefixbench.wire.requests.rules import RULES
 
 FORMATS: tuple[type[Format], ...] = (Atif, ClaudeCode, Codex, Pi, ShareGpt, OpenAi, MessageLines)
 SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj", ".log", ".gz", ".zst"}
 MOST_UNCLAIMED = 1000  # values to look at before giving up on a file
+SERVER_NAMES = sorted({*ENGINE_NAMES, "ollama"})
 BANNER_KEYS = {"level", "msg", "logger", "banner", "version"}  # of a JSON line that a program prints as it starts
 
 
@@ -34,8 +35,8 @@ def read_log(path: str | Path, server: str | None = None, template: str | None =
     `server` names the engine for a log that does not, and `template` is the text of its chat template. Together they
     decide how a Responses or Messages request becomes chat messages.
     """
-    if server is not None and server not in RULES:
-        raise unknown("server", server, RULES)
+    if server is not None and server not in SERVER_NAMES:
+        raise unknown("server", server, SERVER_NAMES)
     log = Log(server, template)
     files = without_copies(_files(path, log), log)
     for file in files:

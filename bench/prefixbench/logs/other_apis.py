@@ -2,6 +2,7 @@
 
 from prefixbench.core.messages import Json, Message, assistant, text_of
 from prefixbench.core.requests import Api, Request
+from prefixbench.engines.facts import facts_of
 from prefixbench.logs.base import Log, checked_depth, clean_tools
 from prefixbench.wire.requests.convert import to_chat
 from prefixbench.wire.requests.messages import MessagesConverter
@@ -37,7 +38,7 @@ def kept_body(body: Json, log: Log) -> Json:
 
 
 def chat_request(body: Json, api: Api, server: str | None, log: Log) -> Request:
-    converted = to_chat(body, api, server, log.template)
+    converted = to_chat(body, api, facts_of(server).api_rules, log.template)
     log.note_unread(converted.unread)
     if server is None:
         log.counts[

@@ -2,13 +2,42 @@
 
 from prefixbench.engines.facts import Facts, Fixes
 from prefixbench.models.dialects import Dialect
+from prefixbench.wire.requests.rules import (
+    Billing,
+    Developer,
+    MessagesRules,
+    ResponsesRules,
+    ResultOrder,
+    Rules,
+)
 
+API_RULES = Rules(
+    MessagesRules(
+        system_separator="",
+        billing=Billing.MADE_CONSTANT,
+        thinking_separator="",
+        result_order=ResultOrder.TEXT_FIRST,
+        result_separator="",
+        compact_arguments=True,
+        obeys_tool_changes=False,
+        switches_thinking=False,
+    ),
+    ResponsesRules(
+        developer=Developer.SYSTEM,
+        reasoning_sources=("content",),
+        first_reasoning_part_only=True,
+        keeps_custom_tools=False,
+        flattens_namespaces=False,
+    ),
+    ignored_options=("cache_salt", "reasoning_effort"),
+)
 FACTS = Facts(
     name="llamacpp",
     owner="llamacpp",
     settings=("slots", "host_cache_mib", "quantization"),
     reads_gguf=True,
     dialect=Dialect(reads_reasoning_key=False, missing_description=""),
+    api_rules=API_RULES,
     fixes_length=True,
     may_truncate=False,
     takes_token_ids=True,

@@ -2,7 +2,31 @@
 
 from prefixbench.engines.facts import Facts, Fixes
 from prefixbench.models.dialects import Dialect
+from prefixbench.wire.requests.rules import (
+    Developer,
+    LateSystem,
+    MessagesRules,
+    ResponsesRules,
+    Rules,
+)
 
+API_RULES = Rules(
+    MessagesRules(
+        late_system=LateSystem.PREVIOUS_MESSAGE,
+        obeys_clear_at=True,
+        result_separator=None,
+        ascii_arguments=True,
+        keeps_server_tools=False,
+    ),
+    ResponsesRules(
+        developer=Developer.LABELLED_SYSTEM,
+        reasoning_sources=("summary", "content"),
+        result_separator="",
+        describes_grammar=True,
+        flattens_namespaces=False,
+    ),
+    checks_late_system_is_shown=True,
+)
 FACTS = Facts(
     name="sglang",
     owner="sglang",
@@ -15,6 +39,7 @@ FACTS = Facts(
         obeys_tool_choice=True,
         uses_transformers=True,
     ),
+    api_rules=API_RULES,
     fixes_length=True,
     may_truncate=False,
     takes_token_ids=True,

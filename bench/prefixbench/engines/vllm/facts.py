@@ -2,13 +2,44 @@
 
 from prefixbench.engines.facts import Facts, Fixes
 from prefixbench.models.dialects import Dialect
+from prefixbench.wire.requests.rules import (
+    Billing,
+    Developer,
+    LateSystem,
+    MessagesRules,
+    ResponsesRules,
+    ResultOrder,
+    Rules,
+)
 
+API_RULES = Rules(
+    MessagesRules(
+        system_separator="",
+        billing=Billing.DROPPED,
+        late_system=LateSystem.TOP,
+        thinking_separator="",
+        result_order=ResultOrder.RESULTS_FIRST,
+        result_images_apart=True,
+        ascii_arguments=True,
+        effort_without_thinking="none",
+        switches_thinking=False,
+    ),
+    ResponsesRules(
+        developer=Developer.SYSTEM_AT_TOP,
+        first_reasoning_part_only=True,
+        first_reply_part_only=True,
+        joins_replies=False,
+        effort_switches_thinking=True,
+    ),
+    reasoning_key="reasoning",
+)
 FACTS = Facts(
     name="vllm",
     owner="vllm",
     settings=("slots",),
     ranked_on_cpu=False,
     dialect=Dialect(uses_transformers=True),
+    api_rules=API_RULES,
     fixes_length=True,
     may_truncate=False,
     takes_token_ids=True,

@@ -7,7 +7,7 @@ from prefixbench.core.messages import Json
 from prefixbench.core.requests import Api, CacheUse, Request
 from prefixbench.wire.requests.messages import MessagesConverter
 from prefixbench.wire.requests.responses import ResponsesConverter
-from prefixbench.wire.requests.rules import AS_SENT, RULES
+from prefixbench.wire.requests.rules import AS_SENT, Rules
 
 ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
 # The most specific come first: the threads of a Codex session share its session_id.
@@ -22,13 +22,12 @@ class Converted:
     unread: list[str]  # the type of each piece of the prompt that has no chat form, and so is missing
 
 
-def to_chat(body: Json, api: Api, server: str | None = None, template: str | None = None) -> Converted:
-    """Converts a Responses or Messages body as `server` does when its chat template has the text `template`.
+def to_chat(body: Json, api: Api, rules: Rules = AS_SENT, template: str | None = None) -> Converted:
+    """Converts a Responses or Messages body by a server's rules, for a chat template with the text `template`.
 
-    With an unknown server, everything stays as it was sent. A body of the wrong shape raises ValueError, LookupError,
+    With the default rules, all stays as it was sent. A body of the wrong shape raises ValueError, LookupError,
     TypeError or AttributeError.
     """
-    rules = RULES.get(server or "", AS_SENT)
     converter = MessagesConverter(rules, template) if api == "messages" else ResponsesConverter(rules, template)
     request = converter.request(body)
     options = {key: value for key, value in request.options.items() if key not in rules.ignored_options}

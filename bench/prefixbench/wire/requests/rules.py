@@ -1,6 +1,6 @@
 """The ways in which servers differ when they turn another API's request into chat messages.
 
-The table follows the converters of vLLM, SGLang and llama.cpp for models with a Jinja template.
+Each engine's facts hold its rules, which follow its converter for models with a Jinja template.
 """
 
 from dataclasses import dataclass
@@ -91,67 +91,6 @@ class Rules:
 
 
 AS_SENT = Rules()
-RULES = {
-    "vllm": Rules(
-        MessagesRules(
-            system_separator="",
-            billing=Billing.DROPPED,
-            late_system=LateSystem.TOP,
-            thinking_separator="",
-            result_order=ResultOrder.RESULTS_FIRST,
-            result_images_apart=True,
-            ascii_arguments=True,
-            effort_without_thinking="none",
-            switches_thinking=False,
-        ),
-        ResponsesRules(
-            developer=Developer.SYSTEM_AT_TOP,
-            first_reasoning_part_only=True,
-            first_reply_part_only=True,
-            joins_replies=False,
-            effort_switches_thinking=True,
-        ),
-        reasoning_key="reasoning",
-    ),
-    "sglang": Rules(
-        MessagesRules(
-            late_system=LateSystem.PREVIOUS_MESSAGE,
-            obeys_clear_at=True,
-            result_separator=None,
-            ascii_arguments=True,
-            keeps_server_tools=False,
-        ),
-        ResponsesRules(
-            developer=Developer.LABELLED_SYSTEM,
-            reasoning_sources=("summary", "content"),
-            result_separator="",
-            describes_grammar=True,
-            flattens_namespaces=False,
-        ),
-        checks_late_system_is_shown=True,
-    ),
-    "llamacpp": Rules(
-        MessagesRules(
-            system_separator="",
-            billing=Billing.MADE_CONSTANT,
-            thinking_separator="",
-            result_order=ResultOrder.TEXT_FIRST,
-            result_separator="",
-            compact_arguments=True,
-            obeys_tool_changes=False,
-            switches_thinking=False,
-        ),
-        ResponsesRules(
-            developer=Developer.SYSTEM,
-            reasoning_sources=("content",),
-            first_reasoning_part_only=True,
-            keeps_custom_tools=False,
-            flattens_namespaces=False,
-        ),
-        ignored_options=("cache_salt", "reasoning_effort"),
-    ),
-    **dict.fromkeys(("ollama", "llama-cpp-python", "mlx", "openai"), AS_SENT),
-}
 
 
 def names_developer(template: str | None) -> bool:
