@@ -106,7 +106,7 @@ def options_difference(previous: Request, request: Request) -> Difference | None
 
 def growth(edit: Edit) -> str | None:
     """Returns what was added to the end of a message, if that is the whole edit."""
-    if not edit.same_message or _attachments(edit.old[0]) != _attachments(edit.new[0]):
+    if not edit.same_message or attachments_of(edit.old[0]) != attachments_of(edit.new[0]):
         return None
     before, after = text_of(edit.old[0]), text_of(edit.new[0])
     return after[len(before) :] if len(after) > len(before) and after.startswith(before) else None
@@ -166,7 +166,8 @@ def _opening(messages: Sequence[Message]) -> str:
     return transcript(messages[0]) if messages else ""
 
 
-def _attachments(message: Message) -> list[Json]:
+def attachments_of(message: Message) -> list[Json]:
+    """Gives the parts that are not text, such as images."""
     content = message.get("content")
     return [part for part in content if "text" not in part] if isinstance(content, list) else []
 
@@ -184,7 +185,7 @@ def message_difference(old: Message, new: Message, index: int, is_system: bool =
     if old_thought != new_thought:
         return found(slight_cause(old_thought, new_thought) or Cause.HISTORY_EDITED, old_thought, new_thought)
     before, after = text_of(old), text_of(new)
-    if _attachments(old) != _attachments(new):
+    if attachments_of(old) != attachments_of(new):
         return found(Cause.HISTORY_EDITED, before, after, Detail.IMAGE)
     if before == after:
         arguments = zip(functions_of(old), functions_of(new), strict=False)

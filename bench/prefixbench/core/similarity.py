@@ -38,7 +38,9 @@ def differing_middles(before: str, after: str) -> tuple[str, str]:
     return before[: len(before) - end], after[: len(after) - end]
 
 
-def _without_values(text: str) -> str:
+def without_values(text: str) -> str:
+    """Puts one and the same mark in place of each clock, id and counter."""
+
     def mask(word: re.Match[str]) -> str:
         return "\0" if _VALUE.search(word[0]) or word[0].lower() in _TIME_WORDS else word[0]
 
@@ -52,6 +54,16 @@ def _canonical(text: str) -> str:
         return "".join(text.split())
 
 
+def same_json_text(before: str, after: str) -> bool:
+    """Tells whether the texts are equal, or are one JSON value in two spellings."""
+    if before == after:
+        return True
+    try:
+        return json.dumps(json.loads(before), sort_keys=True) == json.dumps(json.loads(after), sort_keys=True)
+    except (ValueError, RecursionError):
+        return False
+
+
 def only_spelling_differs(before: str, after: str) -> bool:
     """Tells whether the texts are equal but for white space or the way their JSON is written."""
     return _canonical(before) == _canonical(after)
@@ -63,7 +75,7 @@ def only_values_differ(before: str, after: str) -> bool:
     if len(old_lines) != len(new_lines):
         return False
     pairs = zip(old_lines, new_lines, strict=True)
-    return all(old == new or _without_values(old) == _without_values(new) for old, new in pairs)
+    return all(old == new or without_values(old) == without_values(new) for old, new in pairs)
 
 
 def only_order_differs(before: str, after: str) -> bool:

@@ -37,6 +37,7 @@ STRATEGIES = {
     "lcm_compaction": "cold_compaction:LcmCompaction",
     "idle_compaction": "idle_compaction:IdleCompaction",
     "log_values": "stabilize:LogValues",
+    "repair": "repair:Repair",
     "prewarm": "prewarm:Prewarm",
 }
 COMBINATIONS = {

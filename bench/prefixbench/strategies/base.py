@@ -56,6 +56,9 @@ class Strategy:
     def observe(self, sent: Request, reply: Reply) -> None:
         """Sees what was really sent. In a replay, the reply's message is the script's."""
 
+    def prewarmed(self, sent: Request) -> None:
+        """Sees a prompt that `prewarm` has put into the cache during a pause."""
+
     async def idle(self, host: Host) -> None:
         """Runs during a pause, and is cancelled when the next turn is due."""
 
@@ -77,6 +80,10 @@ class Pipeline(Strategy):
     def observe(self, sent: Request, reply: Reply) -> None:
         for part in self.parts:
             part.observe(sent, reply)
+
+    def prewarmed(self, sent: Request) -> None:
+        for part in self.parts:
+            part.prewarmed(sent)
 
     async def idle(self, host: Host) -> None:
         for part in self.parts:

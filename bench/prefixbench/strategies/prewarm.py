@@ -49,7 +49,9 @@ class Prewarm(Pipeline):
         end = max((i for i, message in enumerate(guess.messages) if message["role"] == "assistant"), default=0)
         known = list(guess.messages[:end])
         if known and (known != list(sent.messages[:end]) or list(guess.tools) != list(sent.tools)):
-            await host.ask(replace(guess, messages=known).generating(1), "prewarm")
+            ahead = replace(guess, messages=known).generating(1)
+            self.prewarmed(ahead)
+            await host.ask(ahead, "prewarm")
 
     async def _guess(self, reply: Reply, host: Host) -> Request:
         calls = reply.message.get("tool_calls")
