@@ -121,7 +121,7 @@ def test_a_summary_is_written_on_the_cached_prompt_and_explain_reads_the_log(lla
     assert {outcome.fault for outcome in proxy.outcomes} == {None}
     rows = explain(log).requests
     assert [row["kind"] for row in rows] == ["turn"] * 4 + ["side", "turn"]
-    assert [row["resent_client_tokens"] > 0 for row in rows] == [False] * 5 + [True]
+    assert [row["cause"] == "append" for row in rows] == [False, True, True, True, False, False]
 
 
 @each_api

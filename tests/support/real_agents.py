@@ -15,11 +15,15 @@ from functools import partial
 from pathlib import Path
 
 from prefixbench.core.files import cached_folder
+from prefixbench.core.writer import Writer
 from prefixbench.engines.install import conda_prefix
 
 CONTEXT = 32768
 FILE = "retries.py"  # in each agent's working folder
 FILE_TEXT = "MOST_RETRIES = 7\n"
+LONG_FILE = "notes.txt"
+DETAIL = "the vault opens on a rainy day"  # in the middle of the long file, where a shortened copy lacks it
+LONG_TEXT = "\n".join([Writer(1).prose(450), DETAIL, Writer(2).prose(450)]).replace(". ", ".\n")
 TURN_TIMEOUT_S = 180
 # A new network namespace holds only loopback. When the command ends, all that it started ends too.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -103,16 +107,17 @@ def install(agent):
 
 
 def converse(agent, url, folder, tasks):
-    """Gives the agent each task in turn, in one session. Its home and working folders are made under `folder`."""
+    """Gives the agent each task in turn, in one session, and gives what it printed for each. It works under `folder`."""
     home, work, setup = folder / "home", folder / "work", agent.setup(url)
-    for path, text in {work / FILE: FILE_TEXT, **{home / name: text for name, text in setup.files.items()}}.items():
+    files = {home / name: text for name, text in setup.files.items()}
+    for path, text in {work / FILE: FILE_TEXT, work / LONG_FILE: LONG_TEXT, **files}.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     env = {"HOME": str(home), "PATH": install(agent), **setup.env}
     run = partial(subprocess.run, cwd=work, env=env, stdin=subprocess.DEVNULL, timeout=TURN_TIMEOUT_S, check=True)
     run(["git", "init", "--quiet"])
-    for number, task in enumerate(tasks):
-        run([*(setup.later_turn if number else setup.first_turn), task])
+    commands = [[*(setup.later_turn if number else setup.first_turn), task] for number, task in enumerate(tasks)]
+    return [run(command, stdout=subprocess.PIPE, text=True).stdout for command in commands]
 
 
 def can_isolate():
@@ -124,7 +129,8 @@ def on_loopback_alone(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "call.pickle"
         exchange.write_bytes(pickle.dumps((function, arguments)))
-        subprocess.run([*UNSHARE, sys.executable, __file__, exchange], check=True)
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # where the function's module is found
+        subprocess.run([*UNSHARE, sys.executable, __file__, exchange], env=env, check=True)
         return pickle.loads(exchange.read_bytes())
 
 
