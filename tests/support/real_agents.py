@@ -107,7 +107,7 @@ def install(agent):
 
 
 def converse(agent, url, folder, tasks):
-    """Gives the agent each task in turn, in one session, and gives what it printed for each. It works under `folder`."""
+    """Gives the agent each task in turn, in one session, under `folder`. Returns what it printed for each."""
     home, work, setup = folder / "home", folder / "work", agent.setup(url)
     files = {home / name: text for name, text in setup.files.items()}
     for path, text in {work / FILE: FILE_TEXT, work / LONG_FILE: LONG_TEXT, **files}.items():

@@ -83,7 +83,8 @@ def find(steps: Steps, client: Client, request: Request, hashes: list[int]) -> F
     for place in reversed(places[-MOST_REPLIES_BACK:]):
         echo = request.messages[place]
         candidates = steps.find((client, reply_mark(echo)))
-        with_same_ids = [step for step in candidates if _call_ids(step.shown) == _call_ids(echo)]
+        ids = call_ids(echo)
+        with_same_ids = [step for step in candidates if step.call_ids == ids]
         candidates = with_same_ids or candidates
         before = replace(request, messages=request.messages[:place])
         fitting = [step for step in candidates if step.given_hash == hashes[place]]
@@ -106,13 +107,13 @@ def find(steps: Steps, client: Client, request: Request, hashes: list[int]) -> F
     return None
 
 
-def _call_ids(message: Message) -> list[str]:
-    return [call["id"] for call in message.get("tool_calls") or ()]
+def call_ids(message: Message) -> tuple[str, ...]:
+    return tuple(call["id"] for call in message.get("tool_calls") or ())
 
 
 def _edited(candidates: list[Step], before: Request, echo: Message, client: Client) -> list[Step]:
     """Gives the steps of which `before` may be an edited copy. The commoner the reply, the less may differ."""
-    ids = _call_ids(echo)
+    ids = call_ids(echo)
     has_unique_id = any(len(call_id) >= LEAST_UNIQUE_ID_CHARS for call_id in ids)
     if len(candidates) > MOST_COMPARED and not client.session:
         candidates = [step for step in candidates if step.given.messages[-1:] == before.messages[-1:]]
@@ -121,7 +122,7 @@ def _edited(candidates: list[Step], before: Request, echo: Message, client: Clie
     is_long = len(text_of(echo)) >= LEAST_UNIQUE_REPLY_CHARS
     fitting = []
     for step in candidates[-MOST_COMPARED:]:
-        if client.session or (has_unique_id and _call_ids(step.shown) == ids):
+        if client.session or (has_unique_id and step.call_ids == ids):
             fits = True
         elif is_long:
             fits = same_role(step.given, before) and _same_question(step.given, before)

@@ -40,6 +40,7 @@ class Step:
     cached: Request = NO_REQUEST  # what the server last got: `sent`, or a prewarming request
     written: Message = field(default_factory=assistant)  # the reply that the strategy observed
     shown: Message = field(default_factory=assistant)  # the reply that the client got
+    call_ids: tuple[str, ...] = ()  # of that reply
     ancestors: tuple[int, ...] = ()  # the latest lineages before this one
     parent: "Step | None" = None
     is_continued: bool = False

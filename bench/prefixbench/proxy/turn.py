@@ -97,6 +97,7 @@ class Turn:
         step = self.step
         step.cached, step.written = step.sent, reply.message
         step.shown = recovery.shown_reply([*self._replies, reply.message], self.hidden_tools)
+        step.call_ids = following.call_ids(step.shown)
         # A hidden call beside the agent's own is answered too, and the model sees that in its next turn.
         recovered = self._recovered + recovery.answered(reply.message, self.hidden_tools, step.archive)
         if recovered:

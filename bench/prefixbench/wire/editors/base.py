@@ -70,8 +70,7 @@ class Editor(ABC):
     def write(self, request: Request) -> Json:
         """Gives the client's body with the messages, tools and options of `request`."""
         given = self.request
-        body = {key: value for key, value in self.body.items() if key in request.options or key not in given.options}
-        body |= request.options
+        body = self.body | request.options  # an option that it lacks stays, as the client's cache_salt must
         self.write_messages(self._traced(request.messages), body)
         if not same_json(request.tools, given.tools):
             body["tools"] = self._written_tools(request.tools)
