@@ -137,3 +137,20 @@ def test_prewarming_runs_in_the_pause_and_generates_two_tokens(llamacpp, api):
     turn = [outcome for outcome in proxy.outcomes if outcome.kind == "turn"][-1]
     assert (warmed.background, warmed.reply.output_tokens, warmed.reply.error) == (True, 2, None)
     assert turn.reply.cached_tokens >= warmed.reply.prompt_tokens - 8
+
+
+@each_api
+def test_repair_keeps_the_cache_under_a_clock_and_its_estimate_is_near_the_servers_count(llamacpp, api):
+    def uncached_tokens(strategy, seed):
+        with proxied(llamacpp, strategy) as proxy:
+            agent = AGENT_OF_API[api](proxy.root, stream=True)
+            for minute in range(3):
+                agent.system = f"Time: 1{seed}:0{minute}\n{Writer(f'{api} {seed}').prose(400)}"
+                agent.say(f"Step {minute}")
+        replies = [outcome.reply for outcome in proxy.outcomes[1:]]
+        return sum(reply.prompt_tokens - reply.cached_tokens for reply in replies), proxy.outcomes
+
+    broken, _ = uncached_tokens("correct", seed=1)
+    repaired, outcomes = uncached_tokens("repair", seed=2)
+    assert repaired < broken / 4
+    assert sum(outcome.saved_tokens for outcome in outcomes) == pytest.approx(broken - repaired, rel=0.25)

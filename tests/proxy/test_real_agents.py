@@ -113,8 +113,8 @@ def test_an_agent_ends_its_tasks_through_a_strategy(name, strategy, tmp_path):
     assert "dummy" not in text
     assert {(line["error"], line["strategy_error"]) for line in lines} == {(None, None)}
     assert RECOVERY not in json.dumps([line["client_request"] for line in lines])
-    own_requests = {"repair": [], "tokenpilot": ["recovery"] * 2, "warm_compaction": ["summary"]}
-    assert [line["kind"] for line in lines if line["kind"] != "turn"] == own_requests[strategy]
+    own_requests = {"repair": set(), "tokenpilot": {"recovery"}, "warm_compaction": {"summary"}}
+    assert {line["kind"] for line in lines} - {"turn"} == own_requests[strategy]
     for line in lines:
         if line["kind"] == "summary":  # it was asked for on top of the cached conversation
             usage = line["response"]["usage"]

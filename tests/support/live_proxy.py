@@ -65,6 +65,8 @@ class ChatAgent(Agent):
             answer = self.client.chat.completions.create(**body)
         message = answer.choices[0].message
         self.history.append(message.model_dump())
+        for call in self.history[-1]["tool_calls"] or ():  # as JavaScript agents spell them
+            call["function"]["arguments"] = call["function"]["arguments"].replace('": ', '":')
         self.calls = [(call.id, call.function.name) for call in message.tool_calls or ()]
         self.text, self.prompt_tokens = message.content, answer.usage.prompt_tokens
 

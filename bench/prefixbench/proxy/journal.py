@@ -10,6 +10,7 @@ from prefixbench.core.messages import Json
 from prefixbench.proxy.exchange import Exchange, Outcome
 from prefixbench.proxy.log_file import LogFile
 from prefixbench.proxy.log_line import log_line, logged_fields
+from prefixbench.strategies.events import EventKind, EventPath
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Note:
 
     conversation: int
     turn: int
-    kind: str
-    path: str
+    kind: EventKind
+    path: EventPath
     reason: str | None
     freed_tokens: int
 

@@ -3,13 +3,13 @@
 import asyncio
 import copy
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields
 
 from prefixbench.core.archive import Archive
 from prefixbench.core.estimate import estimate_tokens
-from prefixbench.core.messages import Message, assistant, functions_of, reasoning_of
-from prefixbench.core.requests import Request
+from prefixbench.core.messages import Message, as_message, assistant, functions_of, reasoning_of
+from prefixbench.core.requests import Reply, Request
 from prefixbench.strategies import Strategy
 from prefixbench.wire.requests.parts import parts_of
 
@@ -22,6 +22,29 @@ MOST_COUNTED_CHARS = 8 << 20
 
 # Recovery calls and their results, by the place in the history and the mark of the reply that they led to.
 Recoveries = dict[tuple[int, int], list[Message]]
+
+
+class SharedRequest(Request):
+    """A request that all copies of a strategy share. So is each one that a strategy makes of it with `replace`."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, _: object) -> "SharedRequest":
+        return self
+
+
+class SharedReply(Reply):
+    """A finished reply, which all copies of a strategy share."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, reply: Reply) -> "SharedReply":
+        kept = {each.name: getattr(reply, each.name) for each in fields(reply) if each.name != "extras"}
+        return cls(**kept)
+
+    def __deepcopy__(self, _: object) -> "SharedReply":
+        return self
 
 
 @dataclass(eq=False)
@@ -38,21 +61,20 @@ class Step:
     given_hash: int = 0
     sent: Request = NO_REQUEST
     cached: Request = NO_REQUEST  # what the server last got: `sent`, or a prewarming request
-    written: Message = field(default_factory=assistant)  # the reply that the strategy observed
+    reply: Reply = field(default_factory=Reply)  # as the strategy observed it
     shown: Message = field(default_factory=assistant)  # the reply that the client got
     call_ids: tuple[str, ...] = ()  # of that reply
     ancestors: tuple[int, ...] = ()  # the latest lineages before this one
     parent: "Step | None" = None
+    chars: int = 0  # about how much text it holds
     is_continued: bool = False
     pause: asyncio.Task[None] | None = None  # the strategy's background work
 
-    def fork(self, echo: Message | None = None) -> "Step":
-        """Copies the state. In the copy, the strategy has observed `echo`, the client's spelling of the reply."""
+    def fork(self) -> "Step":
+        """Copies the state, so that changing the copy leaves this step as it is."""
         # Messages and tools are never changed in place, so the copy shares them.
         requests = (self.given, self.sent)
         memo: dict[int, object] = {id(each): each for one in requests for each in (*one.messages, *one.tools)}
-        if echo:
-            memo[id(self.written)] = echo
         forked = copy.copy(self)
         forked.strategy = copy.deepcopy(self.strategy, memo)
         forked.archive, forked.recoveries = Archive(self.archive), dict(self.recoveries)
@@ -81,11 +103,16 @@ class Steps:
         self._keys[step] = keys
         for key in keys:
             self._by_key.setdefault(key, {})[step] = None
-        self._charge(step, _held_chars(step, set()))
-        self._limit_counted_text(step)
-        if step.parent and step.parent in self._keys:  # the text that both hold is in memory once
-            shared = {id(each) for each in _pieces(step)}
-            self._charge(step.parent, _held_chars(step.parent, shared))
+        parent = step.parent if step.parent in self._keys else None
+        own, parents = _pieces(step), _pieces(parent) if parent else {}
+        new_chars = sum(_chars(piece) for key, piece in own.items() if key not in parents)
+        step.chars = new_chars
+        if parent:  # the text that both hold is in memory once, and counts for the newer one
+            left_chars = sum(_chars(piece) for key, piece in parents.items() if key not in own)
+            step.chars += parent.chars - left_chars
+            self._charge(parent, left_chars)
+        self._charge(step, step.chars)
+        self._limit_counted_text(new_chars)
         oldest: Step | None = step
         for _ in range(KEPT_STEPS_OF_CONVERSATION):
             oldest = oldest and oldest.parent
@@ -98,9 +125,9 @@ class Steps:
         self.total_chars += chars - self._chars.get(step, 0)
         self._chars[step] = chars
 
-    def _limit_counted_text(self, step: Step) -> None:
+    def _limit_counted_text(self, new_chars: int) -> None:
         """The token estimator keeps each text that it has counted, which would outlive the steps."""
-        self._counted_chars += _held_chars(step, {id(each) for each in _pieces(step.parent)} if step.parent else set())
+        self._counted_chars += new_chars
         if self._counted_chars > max(MOST_COUNTED_CHARS, self.total_chars // 2):
             estimate_tokens.cache_clear()
             self._counted_chars = 0
@@ -118,13 +145,10 @@ class Steps:
         step.given = step.sent = step.cached = NO_REQUEST
 
 
-def _pieces(step: Step) -> Iterable[object]:
-    return (*step.given.messages, *step.sent.messages, *step.archive.values(), step.given.tools)
-
-
-def _held_chars(step: Step, shared_ids: set[int]) -> int:
-    own = {id(piece): piece for piece in _pieces(step) if id(piece) not in shared_ids}
-    return sum(map(_chars, own.values()))
+def _pieces(step: Step) -> dict[int, object]:
+    """Gives the texts, messages and tools that a step holds, by their ids."""
+    pieces = (*step.given.messages, *step.sent.messages, *step.archive.values(), step.given.tools)
+    return {id(piece): piece for piece in pieces}
 
 
 def _chars(piece: object) -> int:
@@ -132,7 +156,7 @@ def _chars(piece: object) -> int:
         return len(piece)
     if not isinstance(piece, dict):
         return 3 * len(str(piece))  # tools, which are many small objects
-    message: Message = piece  # type: ignore[assignment]
+    message = as_message(piece)
     chars = sum(len(part.get("text") or str(part)) for part in parts_of(message.get("content")))
     chars += sum(len(function["arguments"]) for function in functions_of(message))
     return chars + len(reasoning_of(message)) + MESSAGE_OVERHEAD_CHARS

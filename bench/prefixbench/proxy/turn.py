@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from prefixbench.core.messages import Json, Message, with_text
 from prefixbench.core.requests import Kind, Reply, Request
@@ -11,9 +11,10 @@ from prefixbench.proxy.exchange import Exchange, Outcome
 from prefixbench.proxy.guide import Guide
 from prefixbench.proxy.journal import Entry, Note
 from prefixbench.proxy.model_call import ModelCall
-from prefixbench.proxy.steps import NO_REQUEST, Step
+from prefixbench.proxy.steps import NO_REQUEST, SharedReply, SharedRequest, Step
 from prefixbench.strategies import Host
-from prefixbench.strategies.driver import Driver, differ
+from prefixbench.strategies.driver import Driver, differ, respell_reply
+from prefixbench.strategies.events import EventKind, EventPath
 from prefixbench.wire.editors import EDITORS
 from prefixbench.wire.editors.base import NotEditableError
 
@@ -29,7 +30,8 @@ class Turn:
         self._editor = EDITORS[call.api](body)
         request = call.passage.request
         self._client = following.Client.of(call.api, request.headers, request.query_string, body)
-        self.given = self._editor.request
+        read = self._editor.request
+        self.given: Request = SharedRequest(**{each.name: getattr(read, each.name) for each in fields(read)})
         self.given_before = self.cached_before = NO_REQUEST  # the previous turn's, for the estimate of the saving
         self.hidden_tools: set[str] = set()
         self.waited_s = 0.0  # for the server, before the request could be sent
@@ -69,7 +71,9 @@ class Turn:
             await asyncio.wait([found.step.pause])
         if found and found.step.given.messages:  # a step that was forgotten meanwhile has none
             parent = found.step
-            step = parent.fork(found.echo)
+            step = parent.fork()
+            if found.echo and found.echo != parent.reply.message:
+                respell_reply(step.strategy, parent.sent, replace(parent.reply, message=found.echo))
             step.parent, step.turn = parent, parent.turn + 1
             step.ancestors = (*parent.ancestors[-8:], parent.lineage)
             parent.is_continued = True
@@ -86,7 +90,7 @@ class Turn:
         self.driver.observe(step.sent, reply)
         self._replies.append(reply.message)
         self._recovered += recovery.answered(reply.message, self.hidden_tools, step.archive)
-        self._note("lookup", "recovery", None, 0)
+        self._note(EventKind.LOOKUP, EventPath.RECOVERY, None, 0)
         self.cached_before = step.cached = step.sent
         longer = replace(self._history, messages=[*self._history.messages, *self._recovered])
         step.sent = await self.driver.prepare(longer)
@@ -95,7 +99,7 @@ class Turn:
     def settle(self, reply: Reply) -> None:
         """Remembers the step that ends with this reply, and starts the strategy's pause."""
         step = self.step
-        step.cached, step.written = step.sent, reply.message
+        step.cached, step.reply = step.sent, SharedReply.of(reply)
         step.shown = recovery.shown_reply([*self._replies, reply.message], self.hidden_tools)
         step.call_ids = following.call_ids(step.shown)
         # A hidden call beside the agent's own is answered too, and the model sees that in its next turn.
@@ -104,7 +108,7 @@ class Turn:
             place = len(self.given.messages), following.reply_mark(step.shown)
             step.recoveries[place] = recovery.without_words(recovered)
         try:
-            self.driver.observe(step.sent, reply)
+            self.driver.observe(step.sent, step.reply)
         except Exception as error:  # a strategy is anyone's code
             self._guide.journal.say(f"      After the reply, {fault_of(error)}. The conversation starts afresh.")
             return
@@ -145,7 +149,7 @@ class Turn:
             self._guide.journal.write(Entry(exchange, outcome, self._call.session, body), self._call.identifying)
         return outcome.reply
 
-    def _note(self, kind: str, path: str, reason: str | None, freed_tokens: int) -> None:
+    def _note(self, kind: EventKind, path: EventPath, reason: str | None, freed_tokens: int) -> None:
         self._guide.journal.note(Note(self.step.conversation, self.step.turn, kind, path, reason, freed_tokens))
 
 

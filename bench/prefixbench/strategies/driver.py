@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from prefixbench.core.messages import same_json
 from prefixbench.core.requests import Kind, Reply, Request
-from prefixbench.strategies.base import Host, Strategy
+from prefixbench.strategies.base import Host, Pipeline, Strategy
+from prefixbench.strategies.warm_compaction import WarmCompaction
 
 
 class Driver:
@@ -82,6 +83,15 @@ class Driver:
         if reply.abandoned:
             raise asyncio.CancelledError
         return reply
+
+
+def respell_reply(strategy: Strategy, sent: Request, echoed: Reply) -> None:
+    """Shows the last reply as a live client sent it back, to the strategies that look for it in the history."""
+    if isinstance(strategy, Pipeline):
+        for part in strategy.parts:
+            respell_reply(part, sent, echoed)
+    elif isinstance(strategy, WarmCompaction):
+        strategy.observe(sent, echoed)
 
 
 def differ(given: Request, prepared: Request) -> bool:

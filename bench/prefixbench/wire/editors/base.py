@@ -45,7 +45,15 @@ class Editor(ABC):
         self._tools = [(self.read_tool(raw), raw) for raw in body.get("tools") or ()]
         messages = [origin.message for origin in self._origins]
         tools = [tool for tool, _ in self._tools if tool]
-        self.request = Request(messages, tools, cache=cache_use(body), options=cache_options(body))
+        limit = body.get("max_completion_tokens") or body.get(self.output_limit_field)
+        self.request = Request(
+            messages,
+            tools,
+            max_tokens=limit if isinstance(limit, int) else 1,
+            fixed_length=False,
+            cache=cache_use(body),
+            options=cache_options(body),
+        )
 
     @abstractmethod
     def read_messages(self) -> list[Origin]:
