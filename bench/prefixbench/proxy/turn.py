@@ -35,7 +35,7 @@ class Turn:
         self.given_before = self.cached_before = NO_REQUEST  # the previous turn's, for the estimate of the saving
         self.hidden_tools: set[str] = set()
         self.waited_s = 0.0  # for the server, before the request could be sent
-        self._history = self.given  # with the recoveries that the client never saw
+        self._history: Request = self.given  # with the recoveries that the client never saw
         self._replies: list[Message] = []
         self._recovered: list[Message] = []
         self._has_asked = self._is_paused = False
