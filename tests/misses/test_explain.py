@@ -227,7 +227,7 @@ def test_a_lost_prefix_is_unexplained_without_evidence(tmp_path):
         (body([S, U1]), "--enable-prompt-tokens-details"),
         (counted([U1], 87, 128), "more tokens are cached"),
         (counted([S, U1], 370, 360), "already warm"),
-        (counted([S, U1], 100, 0), "cut the prompt"),
+        (counted([S, U1], 100, 0), "does not fit the text"),
     ],
 )
 def test_counts_that_cannot_be_trusted_are_named(tmp_path, request_body, note):

@@ -16,6 +16,7 @@ from prefixbench.core.similarity import (
     only_order_differs,
     only_spelling_differs,
     only_values_differ,
+    starts_with_changed_value,
 )
 
 NAMESPACE_OPTIONS = ("cache_salt", "extra_key", "lora", "lora_path")  # each value has a cache of its own
@@ -201,6 +202,8 @@ def message_difference(old: Message, new: Message, index: int, is_system: bool =
         return found(Cause.SYSTEM_CHANGED if is_system else Cause.HISTORY_MOVED, before, after, Detail.LINES_REORDERED)
     if is_system:
         return found(Cause.SYSTEM_CHANGED, before, after)
+    if new["role"] == "user" and starts_with_changed_value(before, after):
+        return found(Cause.VOLATILE_VALUE, before, after, Detail.CONTEXT_REBUILT)
     rebuilt = new["role"] not in ("assistant", "tool") and len(after) > len(before) / 2
     return found(Cause.HISTORY_EDITED, before, after, Detail.CONTEXT_REBUILT if rebuilt else None)
 

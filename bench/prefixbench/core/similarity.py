@@ -78,6 +78,15 @@ def only_values_differ(before: str, after: str) -> bool:
     return all(old == new or without_values(old) == without_values(new) for old, new in pairs)
 
 
+def starts_with_changed_value(before: str, after: str) -> bool:
+    """Tells whether the first difference is a clock, id or counter, in texts that differ in few other lines."""
+    old_lines, new_lines = before.split("\n"), after.split("\n")
+    first = next(((old, new) for old, new in zip(old_lines, new_lines, strict=False) if old != new), None)
+    if first is None or not only_values_differ(*first):
+        return False
+    return sum(map(len, set(old_lines) ^ set(new_lines))) <= len(after) / 10
+
+
 def only_order_differs(before: str, after: str) -> bool:
     """Tells whether the texts have the same lines."""
     return sorted(before.splitlines()) == sorted(after.splitlines())

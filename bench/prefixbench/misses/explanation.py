@@ -8,18 +8,18 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from prefixbench.core.causes import Cause
 from prefixbench.core.engine_names import ENGINE_NAMES
 from prefixbench.core.errors import UserError, several, unknown
 from prefixbench.core.event_loop import run_loop
 from prefixbench.core.messages import Json
 from prefixbench.core.requests import Call, Reply
-from prefixbench.core.truncation import cut_calls
 from prefixbench.engines.facts import facts_of
 from prefixbench.logs.log import read_log
 from prefixbench.misses.ledger import Ledger, OnRefusal
+from prefixbench.misses.log_counts import doubts_about_counts, suspect_counts
 from prefixbench.misses.rendering import local_time
 from prefixbench.misses.result import Explanation
+from prefixbench.misses.savings import repair_savings
 from prefixbench.misses.server_side import CacheFacts, cache_facts, inferred_block_tokens
 from prefixbench.models import Model, find_model, template_file
 from prefixbench.models.prompter import Prompter
@@ -31,7 +31,6 @@ from prefixbench.results.rounds import resent_openings
 
 __all__ = ["Explanation", "arm_ledger", "cache_facts", "explain"]
 
-CHANCE_TOKENS = 64  # a template's preamble may be cached by any earlier request
 MOST_NAMED_REFUSALS = 10
 WHAT_IF = "This is what the given template would allow. The recorded counts, which came from another, are set aside."
 
@@ -179,7 +178,14 @@ def _of_log(path: str | Path, choice: _Choice, server: str | None) -> Explanatio
     named = Counter(call.server for call in calls if call.server)
     engine = named.most_common(1)[0][0] if named else server
     prompter = choice.prompter(engine)
-    cut = cut_calls(calls)
+    suspects = suspect_counts(calls)
+    cut = suspects.cut
+    if suspects.unfit:
+        explanation.add_gap(
+            f"In {several(len(suspects.unfit), 'request')}, the logged usage does not fit the text, and is set aside."
+        )
+        for number in suspects.unfit:
+            calls[number] = replace(calls[number], reply=Reply(calls[number].reply.message))
     if cut:
         explanation.add_gap(
             f"In {several(len(cut), 'request')}, fewer tokens were counted than the text needs, so the server seems "
@@ -202,7 +208,8 @@ def _of_log(path: str | Path, choice: _Choice, server: str | None) -> Explanatio
 
     explanation.add(run_loop(collect()))
     refusals.report(explanation)
-    explanation.notes += _doubts(calls, explanation.entries)
+    explanation.repair_savings = run_loop(repair_savings(calls, explanation.entries, ledger.renderer))
+    explanation.notes += doubts_about_counts(calls, explanation.entries)
     return explanation
 
 
@@ -236,17 +243,3 @@ def _size_attachments(prompter: Prompter, calls: Sequence[Call]) -> None:
             with suppress(UserError):  # the ledger names a refused request
                 prompter.size_attachments(call.request, call.reply.prompt_tokens)
             return
-
-
-def _doubts(calls: Sequence[Call], entries: Sequence[Entry]) -> list[str]:
-    """Lists the signs that the log's cached counts cannot be trusted."""
-    signs = {
-        "more tokens are cached than the prompt has, so that server's counts are inflated": sum(
-            (calls[entry.number].reply.cached_tokens or 0) > entry.prompt_tokens for entry in entries
-        ),
-        "text that is new to this log was cached: the cache was already warm, or its counts are inflated": sum(
-            entry.cause is Cause.FIRST_REQUEST and (entry.cached_tokens or 0) > entry.reusable_tokens + CHANCE_TOKENS
-            for entry in entries
-        ),
-    }
-    return [f"In {several(count, 'request')}, {sign}." for sign, count in signs.items() if count]

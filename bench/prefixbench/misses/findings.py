@@ -7,9 +7,11 @@ from typing import TypedDict
 from prefixbench.core.causes import Cause, ServerCause
 from prefixbench.core.messages import Json
 from prefixbench.misses.fixes import client_fix, server_fix
+from prefixbench.misses.log_counts import CHANCE_TOKENS
 from prefixbench.results.ledger_lines import FEW_TOKENS, PARTS, Entry, Excerpt
 
 Excerpts = Mapping[tuple[str, int, int], Excerpt]
+REPAIR_COMMAND = "prefixbench proxy --url URL --strategy repair"
 
 
 class Finding(TypedDict):
@@ -26,6 +28,7 @@ class Finding(TypedDict):
     before: str | None
     after: str | None
     fix: str
+    repair_saves_tokens: int | None  # of `tokens_lost`; None where `repair` was not tried
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,13 @@ def totals(entries: Sequence[Entry]) -> Json:
         sums |= dict.fromkeys(("cached_tokens", "rounding_tokens", "lost_tokens", "unexplained_tokens"))
     sent_before = sums["prompt_tokens"] - sums["new_tokens"]
     resent = sums["resent_client_tokens"] + sums["resent_template_tokens"]
-    return {"requests": len(entries), **sums, "reuse_pct": 100 - 100 * resent / sent_before if sent_before else None}
+    reuse_pct = 100 - 100 * resent / sent_before if sent_before and any(map(_repeats_something, entries)) else None
+    return {"requests": len(entries), **sums, "reuse_pct": reuse_pct}
+
+
+def _repeats_something(entry: Entry) -> bool:
+    """A template's preamble, or what a warm cache held before the log began, does not count."""
+    return entry.cause is not Cause.FIRST_REQUEST or entry.reusable_tokens > CHANCE_TOKENS
 
 
 def _losses(entry: Entry) -> Iterator[_Loss]:
@@ -71,7 +80,9 @@ def _seconds(entry: Entry, tokens: int) -> float | None:
     return entry.ttft_s * tokens / max(tokens, entry.prompt_tokens - reused)
 
 
-def findings(entries: Iterable[Entry], excerpts: Excerpts) -> list[Finding]:
+def findings(
+    entries: Iterable[Entry], excerpts: Excerpts, repair_savings: Mapping[Cause, int] | None = None
+) -> list[Finding]:
     """Returns one for each arm and each cause that costs some request more than a few tokens, the costliest first."""
     groups: dict[tuple[str, str], list[_Loss]] = {}
     for entry in entries:
@@ -79,7 +90,21 @@ def findings(entries: Iterable[Entry], excerpts: Excerpts) -> list[Finding]:
             if loss.tokens > FEW_TOKENS or loss.cause is ServerCause.ROUNDING:
                 groups.setdefault((entry.arm, loss.cause), []).append(loss)
     found = [_finding(own, excerpts) for own in groups.values() if any(loss.tokens > FEW_TOKENS for loss in own)]
+    if repair_savings is not None:
+        found = [_with_saving(finding, repair_savings) for finding in found]
     return sorted(found, key=lambda finding: -finding["tokens_lost"])
+
+
+def _with_saving(finding: Finding, repair_savings: Mapping[Cause, int]) -> Finding:
+    cause, lost = finding["cause"], finding["tokens_lost"]
+    if not isinstance(cause, Cause) or cause is Cause.TEMPLATE:
+        return {**finding, "repair_saves_tokens": 0}
+    saved = max(0, min(lost, repair_savings.get(cause, 0)))
+    if saved > FEW_TOKENS:
+        sentence = f"With no change to the agent, repair would save {saved:,} of these tokens: {REPAIR_COMMAND}"
+    else:
+        sentence = "The strategy repair would not help here."
+    return {**finding, "repair_saves_tokens": saved, "fix": f"{finding['fix']} {sentence}"}
 
 
 def _finding(losses: list[_Loss], excerpts: Excerpts) -> Finding:
@@ -99,4 +124,5 @@ def _finding(losses: list[_Loss], excerpts: Excerpts) -> Finding:
         before=excerpt.before if excerpt else None,
         after=excerpt.after if excerpt else None,
         fix=client_fix(entry) if isinstance(worst.cause, Cause) else server_fix(worst.cause, entry),
+        repair_saves_tokens=None,
     )

@@ -29,10 +29,10 @@ class Ledger:
     def __init__(self, facts: CacheFacts, prompter: Prompter | None, tokenise: Tokenise | None = None) -> None:
         """`tokenise` asks a server. With neither it nor `prompter`, counts are approximate."""
         self._facts = facts
-        self._renderer = Renderer(prompter, tokenise, facts_of(facts.engine).obeys_salt)
+        self.renderer = Renderer(prompter, tokenise, facts_of(facts.engine).obeys_salt)
         self._tree = PrefixTree()
         self._server = ServerSide(facts)
-        self._openings = Openings(self._renderer)
+        self._openings = Openings(self.renderer)
         self._latest: dict[str, Latest] = {}
         self._lengths: list[int] = []
 
@@ -43,7 +43,7 @@ class Ledger:
 
         A request that cannot be rendered is passed to `on_refusal` and left out. Without one, it raises UserError.
         """
-        await self._renderer.start()
+        await self.renderer.start()
         pending = iter(calls)
         while batch := list(islice(pending, BATCH_REQUESTS)):
             for place, call, tokens in await self._rendered(batch, on_refusal):
@@ -59,7 +59,7 @@ class Ledger:
     ) -> list[tuple[Json, Call, Tokens]]:
         calls = [call for _, call in batch]
         try:
-            prompts = await self._renderer.tokens([call.request for call in calls], list(map(local_time, calls)))
+            prompts = await self.renderer.tokens([call.request for call in calls], list(map(local_time, calls)))
         except UserError as error:
             if not on_refusal:
                 raise
@@ -82,7 +82,7 @@ class Ledger:
         has_own_prompt = sum(len(edit.new) for edit in edits) == len(call.request.messages)
         found, resent = None, 0
         if previous and (is_turn or call.kind == "prewarm" or not has_own_prompt):
-            step = Step(self._renderer, previous, call, tokens, edits)
+            step = Step(self.renderer, previous, call, tokens, edits)
             entry.cause = Cause.APPEND
             found, resent = await step.account(entry, count_shrank)
             found = self._blame_shortfall(entry, step, found, resent)
@@ -129,7 +129,7 @@ class Ledger:
             new_tokens=prompt - max(reusable, cached or 0),
             cause=Cause.FIRST_REQUEST,
             ttft_s=call.reply.ttft_s,
-            approximate=self._renderer.approximate or scale != 1,
+            approximate=self.renderer.approximate or scale != 1,
         )
         if entry.truncated:
             entry.cut_tokens = max(1, len(tokens) - prompt)
@@ -138,7 +138,7 @@ class Ledger:
     async def _previous(self, call: Call) -> Latest | None:
         if call.conversation in self._latest or not call.branched_from:
             return self._latest.get(call.conversation)
-        tokens = await self._renderer.tokens_if_accepted(call.branched_from, local_time(call))
+        tokens = await self.renderer.tokens_if_accepted(call.branched_from, local_time(call))
         return Latest(replace(call, request=call.branched_from, reply=Reply()), tokens) if tokens else None
 
     def _blame_shortfall(self, entry: Entry, step: Step, found: Difference | None, resent: int) -> Difference | None:

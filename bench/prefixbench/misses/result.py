@@ -1,12 +1,13 @@
 """What `explain` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from prefixbench.core.causes import Cause
 from prefixbench.core.messages import Json
 from prefixbench.misses.findings import Finding, counted, findings, totals
 from prefixbench.results.ledger_lines import Entry, Excerpt
@@ -29,6 +30,7 @@ class Explanation:
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # the notes that rule out an all-clear
     is_log: bool = False
+    repair_savings: Mapping[Cause, int] | None = None  # in tokens; it is worked out for logs only
 
     def add(self, lines: Iterable[Entry | Excerpt]) -> None:
         for line in lines:
@@ -71,7 +73,7 @@ class Explanation:
 
     @property
     def findings(self) -> list[Finding]:
-        return findings(self._judged, self.excerpts)
+        return findings(self._judged, self.excerpts, self.repair_savings)
 
     def frames(self) -> Frames:
         """Returns the three tables as pandas frames."""
@@ -89,6 +91,11 @@ class Explanation:
         shares = {row["arm"]: row["reuse_pct"] for row in self.ledger if row["reuse_pct"] is not None}
         low = [f"{arm} {share:.1f}%" for arm, share in shares.items() if share < least_reuse_pct]
         failures = [f"Reuse is under {least_reuse_pct:g}%: {', '.join(low)}."] if low else []
+        unjudged = [row["arm"] for row in self.ledger if row["reuse_pct"] is None]
+        if unjudged or not self.ledger:
+            failures.append(
+                f"Nothing was sent twice in {', '.join(unjudged) or 'any arm'}, so there is no reuse to judge."
+            )
         if self.gaps:
             failures += ["The gate cannot pass on part of the evidence.", *self.gaps[:3]]
         return failures

@@ -42,7 +42,7 @@ STRATEGIES = {
 }
 COMBINATIONS = {
     "tokenpilot": ("reduce", "evict", "stabilize"),
-    "keepwarm": ("reduce", "idle_compaction", "log_values", "prewarm"),
+    "keepwarm": ("reduce", "idle_compaction", "log_values", "repair", "prewarm"),
 }
 
 

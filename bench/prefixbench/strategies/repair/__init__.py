@@ -7,7 +7,7 @@ from prefixbench.core.alignment import fingerprint
 from prefixbench.core.messages import same_json
 from prefixbench.core.requests import Reply, Request
 from prefixbench.strategies.base import Host, Strategy
-from prefixbench.strategies.repair.cost import fits_context, shared_chars, size_chars
+from prefixbench.strategies.repair.cost import fits_context, uncached_chars
 from prefixbench.strategies.repair.extension import Held, extended
 
 MOST_HELD = 8  # how many requests back a retry or a branch may start
@@ -61,13 +61,13 @@ class Repair(Strategy):
         candidates = self._candidates(request)
         if not candidates:
             return None
-        in_cache = [self._held[-1], *(base for base, _ in candidates)]
+        in_cache = {self._held[-1], *(base for base, _ in candidates)}
 
-        def uncached_chars(prompt: Request) -> int:
-            return size_chars(prompt) - max(shared_chars(held, prompt) for held in in_cache)
+        def cost_chars(prompt: Request) -> int:
+            return min(uncached_chars(held, prompt) for held in in_cache)
 
-        base, best = min(candidates, key=lambda candidate: uncached_chars(candidate[1]))
-        if uncached_chars(best) >= uncached_chars(request) or not fits_context(best, request, base, host):
+        base, best = min(candidates, key=lambda candidate: cost_chars(candidate[1]))
+        if cost_chars(best) >= cost_chars(request) or not fits_context(best, request, base, host):
             return None
         self._held.remove(base)  # a base that is in use must not be the next to go
         self._held.append(base)

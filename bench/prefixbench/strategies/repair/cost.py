@@ -25,7 +25,7 @@ def _tools_chars(request: Request) -> int:
     return sum(TOOL_CHARS + len(tool["function"].get("description") or "") for tool in request.tools)
 
 
-def size_chars(request: Request) -> int:
+def _size_chars(request: Request) -> int:
     return _tools_chars(request) + sum(map(_message_chars, request.messages))
 
 
@@ -36,27 +36,25 @@ def _as_text(message: Message) -> str:
     return "".join([*pieces, *map(str, attachments_of(message))])
 
 
-def shared_chars(held: Held, request: Request) -> int:
-    """Estimates how much of the request is cached. Most templates put the tools behind the system prompt."""
+def uncached_chars(held: Held, request: Request) -> int:
+    """Estimates how much of the request the server must compute, if it holds this prompt and its reply."""
     if held.sent.tools is not request.tools:
-        return 0
+        return _size_chars(request)
     cached = [*held.sent.messages, held.reply.message] if held.reply else held.sent.messages
-    chars = 0
-    for index, (old, new) in enumerate(zip(cached, request.messages, strict=False)):
+    whole_messages = partial_chars = 0
+    for old, new in zip(cached, request.messages, strict=False):
         if old["role"] != new["role"]:
             break
         if old is not new and _as_text(old) != _as_text(new):
-            return chars + min(_message_chars(new), FRAME_CHARS + common_prefix(_as_text(old), _as_text(new)))
-        chars += _message_chars(new)
-        if index == 0:
-            chars += _tools_chars(request)
-    return chars
+            partial_chars = min(_message_chars(new), FRAME_CHARS + common_prefix(_as_text(old), _as_text(new)))
+            break
+        whole_messages += 1
+    tools_chars = 0 if whole_messages else _tools_chars(request)  # most templates put them behind the system prompt
+    return tools_chars + sum(map(_message_chars, request.messages[whole_messages:])) - partial_chars
 
 
 def fits_context(repaired: Request, given: Request, base: Held, host: Host) -> bool:
     """Tells whether the repaired request leaves room for its reply, or at least is no longer than the client's."""
-    if size_chars(repaired) <= size_chars(given):
-        return True
     if base.reply and base.reply.prompt_tokens:
         counted_tokens, uncounted = base.reply.prompt_tokens, Request(repaired.messages[len(base.sent.messages) :])
     else:
@@ -65,4 +63,5 @@ def fits_context(repaired: Request, given: Request, base: Held, host: Host) -> b
     tokens = counted_tokens + ESTIMATE_MARGIN * request_tokens(uncounted) + ATTACHMENT_TOKENS * attachments
     # An output limit as large as the context only means that there is none.
     asked_tokens = given.max_tokens if given.max_tokens < host.context_tokens else 0
-    return tokens + max(asked_tokens, host.reply_tokens) <= host.context_tokens
+    has_room = tokens + max(asked_tokens, host.reply_tokens) <= host.context_tokens
+    return has_room or _size_chars(repaired) <= _size_chars(given)
