@@ -6,14 +6,20 @@ from random import Random
 import pandas as pd
 import pytest
 
+import prefixbench
 from helpers import ENGINES, by_arm, run, server_settings, simulate, write_log
 from prefixbench import UserError, capacity_curve
 from prefixbench.core.prefix import PrefixTree
+from prefixbench.runner.experiment import load_experiment
+from prefixbench.runner.measure import Mode, measure
+from prefixbench.runner.prediction import load_prediction
 
 # Any seed must do: PREFIXBENCH_SEED=N make test-engines tries another.
 SEED = int(os.environ.get("PREFIXBENCH_SEED", 7))
 SMALL = {"threshold": 0.25, "tail_tokens": 400}
 REDUCED = {"trigger_chars": 700, "target_chars": 400}
+WINDOW, RECURRENT = "weightless-window", "weightless-recurrent"
+THINKING = {"kind": "tasks", "conversations": 2, "tasks": 3, "calls": 2, "reasoning_tokens": 80, "seed": SEED}
 SERIAL = {
     "summaries": "scripted",
     "summary_tokens": 40,
@@ -43,8 +49,22 @@ SERIAL = {
 }
 
 
+def predict(folder, config, **overrides):
+    """Simulates as the command does. `a__b` stands for `a.b`."""
+    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    measure(load_prediction(lambda keys: load_experiment(config, keys | overrides)), folder, Mode(simulated=True))
+    return prefixbench.load(folder)
+
+
 def both(tmp_path, config):
-    return run(tmp_path / "real", config), simulate(tmp_path / "model", config)
+    real = run(tmp_path / "real", config)
+    server = real.meta["servers"]["server-1"]
+    return real, predict(tmp_path / "model", config, server__device=server["device"], server__version=server["version"])
+
+
+def assert_same_counts(real, model):
+    columns = ["arm", "conversation", "turn", "kind", "prompt_tokens", "cached_tokens"]
+    pd.testing.assert_frame_equal(real.requests[columns], model.requests[columns])
 
 
 def assert_explained(result):
@@ -55,11 +75,34 @@ def assert_explained(result):
 @pytest.mark.parametrize("engine", ENGINES[:3])
 def test_every_serial_request_gets_the_servers_counts(engine, tmp_path):
     real, model = both(tmp_path, SERIAL | {"server": server_settings(engine)})
-    columns = ["arm", "conversation", "turn", "kind", "prompt_tokens", "cached_tokens"]
-    pd.testing.assert_frame_equal(real.requests[columns], model.requests[columns])
+    assert_same_counts(real, model)
     assert_explained(real)
     assert model.meta["source"] == "simulated"
     assert model.requests.ttft_s.isna().all()
+
+
+@pytest.mark.parametrize(
+    ("engine", "model"),
+    [
+        ("llamacpp", WINDOW),
+        ("llamacpp", RECURRENT),
+        pytest.param("vllm", WINDOW, marks=pytest.mark.engines),
+        pytest.param("vllm", RECURRENT, marks=pytest.mark.engines),
+        pytest.param("sglang", WINDOW, marks=pytest.mark.engines),
+    ],
+)
+def test_every_serial_request_of_a_hybrid_model_gets_the_servers_counts(engine, model, tmp_path):
+    # The template changes only the case that has reasoning.
+    server = server_settings(engine, model=model, chat_template="chatml-drops-reasoning", timeout_s=600)
+    thinking = {"workload": THINKING, "strategies": ["correct", {"warm_compaction": SMALL}]}
+    cases = SERIAL["cases"] | {"thinking": thinking}
+    if engine == "llamacpp":  # its host cache costs a restart for each cold start, so only one case has it
+        cases |= {name: cases[name] | {"server.host_cache_mib": 0} for name in ("react", "thinking")}
+    real, predicted = both(tmp_path, SERIAL | {"server": server, "cases": cases})
+    assert_same_counts(real, predicted)
+    assert_explained(real)
+    assert "no_checkpoint" in set(real.ledger.server_cause)
+    assert not any("never run" in note for note in predicted.meta["servers"]["server-1"]["notes"])
 
 
 @pytest.mark.parametrize("engine", ENGINES[:3])

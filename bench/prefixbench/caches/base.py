@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from prefixbench.core.prefix import Tokens
 
@@ -19,11 +18,6 @@ class Match:
     state_tokens: int | None = None  # where the last usable saved state lay, or None if there was none
     offloaded_tokens: int = 0  # the part of `cached_tokens` that comes from host memory
     slot: int | None = None
-
-
-class Served(NamedTuple):
-    cached_tokens: int
-    slot: int | None
 
 
 class CacheModel(ABC):
@@ -50,7 +44,7 @@ class CacheModel(ABC):
     def release(self, match: Match) -> None:
         """Ends a request that finished or was preempted. What it inserted stays until it is evicted."""
 
-    def serve(self, prompt: Tokens, output: Tokens, slot: int | None = None, reuse: bool = True) -> Served:
+    def serve(self, prompt: Tokens, output: Tokens, slot: int | None = None, reuse: bool = True) -> Match:
         """Takes a lone request through all steps. `output` lacks the last generated token, which is never computed."""
         match = self.match(prompt, slot, reuse)
         if not self.hold(match, len(prompt) + len(output)):
@@ -59,7 +53,7 @@ class CacheModel(ABC):
             self.insert(match, match.prompt, finished=False)
         self.insert(match, match.prompt + output, finished=True)
         self.release(match)
-        return Served(match.cached_tokens, match.slot)
+        return match
 
     def _salted(self, prompt: Tokens) -> Tokens:
         """Changes the first token, so that the prompt shares nothing with any other."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from prefixbench.caches.rules import LlamaCppRules
+from prefixbench.caches.window_buffer import WindowBuffer
 from prefixbench.core.prefix import Tokens
 from prefixbench.models.shape import Kind, ModelShape
 
@@ -19,6 +20,7 @@ class Span(NamedTuple):
 
     start: int
     end: int
+    buffer: WindowBuffer | None = None  # of a checkpoint that saves the whole buffer
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Sequence:
     tokens: Tokens = ""
     live_from: int = 0  # the first token that the window or recurrent layers still hold
     checkpoints: tuple[Span, ...] = ()
+    buffer: WindowBuffer | None = None  # where the rules save it whole
+
+    def loaded(self, saved: "Sequence") -> "Sequence":
+        """Gives what this slot holds once it has loaded an entry of the host cache."""
+        if self.buffer and saved.buffer:
+            return replace(saved, buffer=self.buffer.loaded(saved.buffer))
+        return saved
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,16 @@ class Checkpoints:
         wanted = self._window_tokens + self.micro_batch_tokens
         return math.ceil(wanted / BUFFER_PADDING_TOKENS) * BUFFER_PADDING_TOKENS
 
+    def empty(self) -> Sequence:
+        """Gives what a new slot holds."""
+        if self._window_tokens and self.rules.saves_whole_buffer:
+            return Sequence(buffer=WindowBuffer.empty(self._window_tokens, self._buffer_tokens))
+        return Sequence()
+
     def rolled_back(self, held: Sequence, common_tokens: int) -> Sequence:
         """Gives what is left for a prompt that shares `common_tokens` with the slot."""
         needed_from = max(0, common_tokens - self._window_tokens)
-        end, live_from = common_tokens, held.live_from
+        end, live_from, buffer = common_tokens, held.live_from, held.buffer
         if 0 < common_tokens < len(held.tokens) and live_from >= needed_from:
             usable = [span for span in held.checkpoints if self._serves(span, common_tokens, needed_from)]
             end = live_from = 0
@@ -62,8 +77,10 @@ class Checkpoints:
                 live_from = usable[-1].start
                 # A window's checkpoint is resumed from its last token, which is computed again.
                 end = min(common_tokens, max(live_from + 1, usable[-1].end - 1))
+                if buffer and usable[-1].buffer:
+                    buffer = buffer.loaded(usable[-1].buffer)
         checkpoints = tuple(span for span in held.checkpoints if span.end - 1 <= end)
-        return Sequence(held.tokens[:end], live_from if end else 0, checkpoints)
+        return Sequence(held.tokens[:end], live_from if end else 0, checkpoints, buffer)
 
     def _serves(self, span: Span, common_tokens: int, needed_from: int) -> bool:
         if self.rules.saves_whole_buffer:
@@ -73,14 +90,19 @@ class Checkpoints:
     def advanced(self, held: Sequence, prompt: Tokens, tokens: Tokens, resumed_at: int) -> Sequence:
         """Gives the slot's content once it has computed `tokens`, with the checkpoints saved on the way."""
         checkpoints, user_starts = list(held.checkpoints), self._user_starts(prompt)
-        for start, end in self._batches(resumed_at, len(prompt), user_starts):
-            is_new = len(held.tokens) <= start < len(tokens)
-            if is_new and self._saves(checkpoints, Span(start, end), len(prompt), user_starts):
-                kept = self._buffer_tokens if self.rules.saves_whole_buffer else max(1, self._window_tokens)
+        done, live_from = len(held.tokens), held.live_from
+        buffer = held.buffer and held.buffer.cut(done)
+        for batch in self._batches(resumed_at, len(prompt), user_starts):
+            if done <= batch.start < len(tokens) and self._saves(checkpoints, batch, len(prompt), user_starts):
+                first = buffer.first if buffer else max(live_from, batch.start - max(1, self._window_tokens))
                 self._make_room(checkpoints)
-                checkpoints.append(Span(max(held.live_from, start - kept), start))
-        live_from = max(held.live_from, len(tokens) - self._buffer_tokens)
-        return replace(held, tokens=tokens, live_from=live_from, checkpoints=tuple(checkpoints))
+                checkpoints.append(Span(first, batch.start, buffer))
+            if buffer:
+                buffer = buffer.computed(max(done, batch.start), min(batch.end, len(tokens)), self.micro_batch_tokens)
+        if buffer:
+            buffer = buffer.computed(max(done, len(prompt)), len(tokens), step_tokens=1)
+        live_from = buffer.first if buffer else max(live_from, len(tokens) - self._buffer_tokens)
+        return Sequence(tokens, live_from, tuple(checkpoints), buffer)
 
     def _user_starts(self, prompt: Tokens) -> list[int]:
         starts: list[int] = []

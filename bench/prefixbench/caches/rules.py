@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from prefixbench.core.errors import UserError
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -47,17 +49,26 @@ LLAMACPP_CURRENT = LlamaCppRules(
 )
 VLLM_OFFLOAD = Rules("vLLM's offload tier", was_run=False)
 SGLANG_OFFLOAD = Rules("SGLang's hierarchical cache", was_run=False)
-SGLANG_WINDOW = Rules("SGLang 1.0.1", was_run=True)
-SGLANG_RECURRENT = Rules("SGLang 1.0.1", was_run=False)
+SGLANG_VERSION = "SGLang 1.0.1"
+SGLANG_WINDOW = Rules(SGLANG_VERSION, was_run=True)
+SGLANG_RECURRENT = Rules(SGLANG_VERSION, was_run=False)
 
 
 def vllm_rules(version: str | None) -> VllmRules:
-    """Chooses by a version such as `0.32.0+cpu`. An unknown one gets the newest rules."""
-    found = re.search(r"(\d+)\.(\d+)", version or "")
-    return VLLM_0_32 if found and (int(found[1]), int(found[2])) <= (0, 32) else VLLM_0_36
+    """Chooses by a version such as `0.32.0+cpu`. None gets the newest rules."""
+    if version is None:
+        return VLLM_0_36
+    found = re.search(r"(\d+)\.(\d+)", version)
+    if not found:
+        raise UserError(f"'{version}' is not a version of vLLM: write server.version like 0.32.0.")
+    return VLLM_0_32 if (int(found[1]), int(found[2])) <= (0, 32) else VLLM_0_36
 
 
 def llamacpp_rules(version: str | None) -> LlamaCppRules:
-    """Chooses by a build such as `b9222-3c585b3`, or a conda package's name. An unknown one gets the newest rules."""
-    found = re.search(r"(?:\bb|llama\.cpp-)(\d{4,})", version or "")
-    return LLAMACPP_B9222 if found and int(found[1]) <= 9222 else LLAMACPP_CURRENT
+    """Chooses by a build such as `b9222-3c585b3`, or a conda package's name. None gets the newest rules."""
+    if version is None:
+        return LLAMACPP_CURRENT
+    found = re.search(r"(?:^|\bb|llama\.cpp-)(\d{4,})", version.lower())
+    if not found:
+        raise UserError(f"'{version}' is not a build of llama.cpp: write server.version like b9222.")
+    return LLAMACPP_B9222 if int(found[1]) <= 9222 else LLAMACPP_CURRENT

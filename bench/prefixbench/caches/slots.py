@@ -26,7 +26,7 @@ class Slots(CacheModel):
     ) -> None:
         self.slots, self.host_tokens, self.least_similarity = slots, host_tokens, least_similarity
         self.checkpoints = checkpoints
-        self._held = [Sequence()] * slots
+        self._held = [checkpoints.empty() if checkpoints else Sequence()] * slots
         self._oldest_first = list(reversed(range(slots)))
         self._saved: list[Sequence] = []
         self._running: dict[Match, int] = {}  # each request's slot
@@ -35,7 +35,7 @@ class Slots(CacheModel):
     def match(self, prompt: Tokens, slot: int | None = None, reuse: bool = True) -> Match:
         slot, swaps = self._choose(prompt) if slot is None else (slot % self.slots, False)
         restored = self._best_saved(self._held[slot], prompt) if swaps else None
-        held = restored or self._held[slot]
+        held = self._held[slot].loaded(restored) if restored else self._held[slot]
         shared = common_prefix(held.tokens, prompt) if reuse else 0
         kept = self.checkpoints.rolled_back(held, shared) if self.checkpoints else Sequence(prompt[:shared])
         cached = hit_tokens(len(kept.tokens), len(prompt))

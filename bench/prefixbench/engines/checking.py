@@ -1,6 +1,7 @@
 """Refuses a server's settings that cannot work, before anything is installed or started."""
 
 from prefixbench.config.server import ServerConfig
+from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
 from prefixbench.engines.parts import launcher_of
 from prefixbench.engines.setup import Setup
@@ -26,8 +27,8 @@ def check_server(config: ServerConfig, launching: bool = True) -> None:
     setup = Setup(config)
     setup.check()
     if launching:
-        if config.device not in (None, setup.device):
-            raise UserError(f"server.device is {config.device}, and this machine's is {setup.device}: remove it.")
+        if config.device not in (None, hardware.device()):
+            raise UserError(f"server.device is {config.device}, and this machine's is {hardware.device()}: remove it.")
         launcher_of(setup).check()
 
 

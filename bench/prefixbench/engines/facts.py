@@ -12,6 +12,8 @@ from prefixbench.wire.requests.rules import (
     Rules,
 )
 
+SAVES_MORE_STATES = "saves_more_states"  # the key in a server's `details` that says if `Fixes.checkpoints` is followed
+
 
 @dataclass(frozen=True)
 class Fixes:
@@ -24,6 +26,8 @@ class Fixes:
         "save more states: --ctx-checkpoints on llama.cpp, --prefix-cache-retention-interval on vLLM, "
         "--hybrid-cache-checkpoints-level on SGLang"
     )
+    checkpoint_flags: tuple[str, ...] = ()  # with one of these set, that advice has been followed
+    checkpoint_value: str | None = None  # if only this value of the flag counts
     whole_window_flag: str | None = None  # it makes a sliding-window model cache like a plain one
     slots: str = "Give the server more slots or more cache RAM (on llama.cpp, --parallel and --cache-ram)."
 

@@ -24,7 +24,7 @@ class Modelled:
     def notes(self) -> list[str]:
         """Names the rules that no run has confirmed."""
         unrun = [each.version for each in self.used if not each.was_run]
-        return [f"The cache rules of {name} for this model were read in its source, and never run." for name in unrun]
+        return [f"These cache rules of {name} were read in its source, and never run." for name in unrun]
 
 
 class Modeller(ABC):
@@ -34,6 +34,11 @@ class Modeller(ABC):
     @abstractmethod
     def empty_cache(self) -> Modelled:
         """Builds a cache with the settings that a launch would have."""
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """Names the engine and the version whose rules the cache follows."""
 
     @property
     def least_output_tokens(self) -> int:

@@ -8,18 +8,18 @@ from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
 from prefixbench.engines.facts import facts_of
 from prefixbench.engines.user_flags import UserFlags
-from prefixbench.models import Model, default_model, find_model, template_file
+from prefixbench.models import OUR_TEMPLATE, Model, default_model, find_model, template_file
 from prefixbench.models.prompter import Prompter
 
 DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 32_768, "metal": 32_768}
 
 
 class Setup:
-    """Fills in what the config leaves open. The device is this machine's, unless another is given."""
+    """Fills in what the config leaves open. The device is this machine's, unless another is named."""
 
     def __init__(self, config: ServerConfig, device: hardware.Device | None = None, replica: int = 0) -> None:
         self.config, self.replica = config, replica
-        self.device = device or hardware.device()
+        self.device = device or config.device or hardware.device()
         self.facts = facts_of(config.engine)
         self.flags = UserFlags(config.args)
         self.served_name = self.facts.served_name
@@ -30,6 +30,8 @@ class Setup:
 
     @cached_property
     def template_file(self) -> Path | None:
+        if self.config.chat_template == "chatml-drops-reasoning":
+            return OUR_TEMPLATE.with_name("chatml_drops_reasoning.jinja")
         return template_file(self.config.chat_template, self.model)
 
     @property

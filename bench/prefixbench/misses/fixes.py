@@ -94,12 +94,21 @@ def server_fix(cause: ServerCause, entry: Entry) -> str:
             return "The request itself turns the cache off: remove cache_prompt: false, or whatever bypasses it."
         return fixes.caching
     if cause is ServerCause.NO_CHECKPOINT:
-        fix = f"Only append to the prompt, or {fixes.checkpoints}."
-        if detail is Detail.WINDOW_MAY_BE_KEPT:
-            fix += f" For sliding-window layers, use {fixes.whole_window_flag or '--swa-full on llama.cpp'}."
-        return fix
+        return _checkpoint_fix(entry)
     if cause is ServerCause.SLOT_OVERWRITTEN:
         if detail is Detail.SIDE_REQUEST and entry.agent is Agent.OPENCODE:
             return f"{fixes.slots} `opencode run --title NAME` sends no title request."
         return fixes.slots
     return _BY_SERVER_CAUSE[cause]
+
+
+def _checkpoint_fix(entry: Entry) -> str:
+    fixes = facts_of(entry.engine).fixes
+    if entry.server_detail is Detail.WINDOW_MAY_BE_KEPT:
+        flag = fixes.whole_window_flag or "--swa-full on llama.cpp, or --disable-hybrid-swa-memory on SGLang"
+        return (
+            f"Only append to the prompt, or keep all tokens of the window layers with {flag}. That takes more memory."
+        )
+    if entry.engine is None:  # the server's flag for more states is already on
+        return "Only append to the prompt: this model can go back only to a saved state."
+    return f"Only append to the prompt, or {fixes.checkpoints}."

@@ -8,14 +8,16 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from prefixbench.core.causes import Detail, ServerCause
+from prefixbench.core.engine_names import ANY_ENGINE
 from prefixbench.core.prefix import PrefixTree, Tokens, common_prefix, hit_tokens
 from prefixbench.core.requests import Call
-from prefixbench.engines.facts import facts_of
+from prefixbench.engines.facts import SAVES_MORE_STATES, facts_of
 from prefixbench.results.ledger_lines import FEW_TOKENS, Entry
 
 LEAST_BLOCK_TOKENS = 8
 MOST_DISPLACING_CONVERSATIONS = 3  # with more in between, a full cache explains a miss as well as a single slot
 MOST_NAMED_BETWEEN = 64
+NEAR_END_TOKENS = 600  # every engine saves a state this close to the end of a prompt, or within a block of it
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Reason:
     evidence: Literal["observed", "inferred"] | None
     where: str | None
     detail: Detail | None = None
+    has_server_fix: bool = True  # a setting of the server would help
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class CacheFacts:
     needs_checkpoints: bool = False
     engine: str | None = None
     may_have_windows: bool = True  # sliding-window layers that the server does not keep whole
+    saves_more_states: bool = False  # the engine's flag for that is already on
 
 
 def cache_facts(server: Mapping[str, Any]) -> CacheFacts:
@@ -49,6 +53,7 @@ def cache_facts(server: Mapping[str, Any]) -> CacheFacts:
         needs_checkpoints=server["needs_checkpoints"],
         engine=server.get("engine"),
         may_have_windows=server.get("has_windows", True) and flag not in (server.get("command") or ()),
+        saves_more_states=bool((server.get("details") or {}).get(SAVES_MORE_STATES)),
     )
 
 
@@ -134,7 +139,9 @@ class ServerSide:
 
     def _charge(self, entry: Entry, reason: Reason, expected_tokens: int) -> None:
         entry.server_cause, entry.evidence, entry.server_where = reason.cause, reason.evidence, reason.where
-        entry.server_detail, entry.engine = reason.detail, self._facts.engine
+        entry.server_detail = reason.detail
+        if reason.has_server_fix:  # the fix names the settings of this engine
+            entry.engine = self._facts.engine or ANY_ENGINE
         entry.rounding_tokens = entry.reusable_tokens - expected_tokens
         shortfall = expected_tokens - (entry.cached_tokens or 0)
         if reason.evidence:
@@ -158,6 +165,11 @@ class ServerSide:
             return Reason(ServerCause.MODEL_RELOADED, "inferred", where)
         if call.sent_s is not None and call.sent_s < (holder.prefilled_s or -math.inf):
             return Reason(ServerCause.IN_FLIGHT, "inferred", f"sent before {holder.name} was prefilled")
+        if facts.needs_checkpoints and slot is not None and self._served[-1].slot == slot:
+            cached_tokens = entry.cached_tokens or 0
+            # The slot still held most of what was lost, so whatever took it is not the cause.
+            if one_slot_tokens - cached_tokens > (entry.reusable_tokens - cached_tokens) / 2:
+                return self._no_checkpoint(entry, self._served[-1], min(one_slot_tokens, entry.reusable_tokens))
         if slot is not None and holder.overwritten_by:
             where = f"slot {holder.slot} was taken by {holder.overwritten_by.name}"
             return Reason(ServerCause.SLOT_OVERWRITTEN, "observed", where)
@@ -176,7 +188,9 @@ class ServerSide:
         if between and nothing_known and (displaced := self._displaced(entry, between, one_slot_tokens)):
             return displaced
         if facts.needs_checkpoints:
-            return self._no_checkpoint(entry, holder)
+            if between and slot is None and self._lost_final_state(entry, holder):
+                return Reason(ServerCause.EVICTED, "inferred", f"{ran}, and the state at its end was gone")
+            return self._no_checkpoint(entry, holder, entry.reusable_tokens)
         lost_most = (entry.cached_tokens or 0) < entry.reusable_tokens / 2
         if nothing_known and lost_most and 0 < self._survived_tokens < between_tokens:
             where = f"{ran}, and no prefix before it outlasted more than {self._survived_tokens:,}"
@@ -199,14 +213,21 @@ class ServerSide:
         detail = Detail.SIDE_REQUEST if between[-1].is_side else None
         return Reason(ServerCause.SLOT_OVERWRITTEN, "inferred", where, detail)
 
-    def _no_checkpoint(self, entry: Entry, holder: _Served) -> Reason:
-        where = (
-            f"the prompt shares {entry.reusable_tokens:,} tokens with {holder.name}, but the server went back to token "
-            f"{entry.cached_tokens:,}, and this model's layers roll back only to a saved state"
-        )
-        engine = self._facts.engine
-        has_flag = self._facts.may_have_windows and (engine is None or facts_of(engine).fixes.whole_window_flag)
-        return Reason(ServerCause.NO_CHECKPOINT, "inferred", where, Detail.WINDOW_MAY_BE_KEPT if has_flag else None)
+    def _lost_final_state(self, entry: Entry, holder: _Served) -> bool:
+        """Tells whether the prompt extends all of an earlier one, yet its hit ends far before that one's last state."""
+        near_tokens = max(NEAR_END_TOKENS, self._facts.block_tokens or 1)
+        extends = entry.reusable_tokens >= holder.prompt_tokens
+        return extends and holder.prompt_tokens - (entry.cached_tokens or 0) > near_tokens
+
+    def _no_checkpoint(self, entry: Entry, holder: _Served, shared_tokens: int) -> Reason:
+        facts, state = self._facts, "no saved state lay before that point"
+        if entry.cached_tokens:
+            state = f"the last saved state before that point lay at token {entry.cached_tokens:,}"
+        where = f"the prompt shares {shared_tokens:,} tokens with {holder.name}, but {state}"
+        is_unknown = facts_of(facts.engine).name == ANY_ENGINE
+        if facts.may_have_windows and (is_unknown or facts_of(facts.engine).fixes.whole_window_flag):
+            return Reason(ServerCause.NO_CHECKPOINT, "inferred", where, Detail.WINDOW_MAY_BE_KEPT)
+        return Reason(ServerCause.NO_CHECKPOINT, "inferred", where, has_server_fix=not facts.saves_more_states)
 
     def _remember(self, entry: Entry, call: Call) -> None:
         reply = call.reply

@@ -17,15 +17,41 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
 def fetch(repo: str, purpose: str, choose: Callable[[list[str]], list[str]]) -> list[Path]:
     """The files that `choose` picks from the repository's list, in the Hub's usual cache."""
-    receipt = cache_dir() / "hub" / hashlib.sha256(f"{repo} {purpose}".encode()).hexdigest()[:16]
-    if receipt.exists():
-        paths = [Path(path) for path in json.loads(receipt.read_bytes())]
-        if all(path.exists() for path in paths):
-            return paths
-    paths = _download(repo, choose)
+    if paths := _fetched(repo, purpose):
+        return paths
+    paths, receipt = _download(repo, choose), _receipt(repo, purpose)
     receipt.parent.mkdir(parents=True, exist_ok=True)
     replace_file(receipt, json.dumps(paths, default=str).encode())
     return paths
+
+
+def _receipt(repo: str, purpose: str) -> Path:
+    return cache_dir() / "hub" / hashlib.sha256(f"{repo} {purpose}".encode()).hexdigest()[:16]
+
+
+def _fetched(repo: str, purpose: str) -> list[Path]:
+    """Gives the files of an earlier fetch, if all are still there."""
+    receipt = _receipt(repo, purpose)
+    paths = [Path(path) for path in json.loads(receipt.read_bytes())] if receipt.exists() else []
+    return paths if all(path.exists() for path in paths) else []
+
+
+def refuse_gguf_download(name: str) -> None:
+    """Refuses a Hub model whose tokenizer comes only inside its weights, unless those are already here."""
+    repo, _, wanted = name.partition(":")
+    refusal = UserError(f"simulate fetches no weights, so it cannot read {name}: name the original model, or a file.")
+
+    def choose(names: list[str]) -> list[str]:
+        suffixes = {Path(each).suffix for each in names}
+        if "config.json" not in names or (".gguf" in suffixes and ".safetensors" not in suffixes):
+            raise refusal
+        return ["config.json"]
+
+    if _fetched(repo, wanted):
+        return
+    if wanted:
+        raise refusal
+    fetch(repo, "config.json alone", choose)
 
 
 def _download(repo: str, choose: Callable[[list[str]], list[str]]) -> list[Path]:

@@ -38,10 +38,10 @@ class Simulated:
     def __init__(self, config: ServerConfig, timing: "Timing | None") -> None:
         if config.url:
             raise UserError("simulate takes no url: name the engine and the model.")
-        setup = Setup(config.model_copy(update={"model": config.model or default_model(reads_gguf=False)}))
+        setup = Setup(config.model_copy(update={"model": config.model or default_model(False, config.device)}))
         setup.check()
         self._server, self._is_timed = SimulatedServer(setup, timing), timing is not None
-        self._prompter = self._server.prompter
+        self._prompter, self._has_summaries = self._server.prompter, False
         self.context, self.slots = self._server.context, self._server.slots
 
     async def count_tokens(self, request: Request) -> int:
@@ -52,12 +52,16 @@ class Simulated:
             raise UserError("A router's cache_aware policy is not modelled: simulate sticky or round_robin.")
         if arm.scripted_summary_tokens is None and rehearsal.asks_model:
             raise UserError(f"No model can write the summaries of {arm.name} here: add --set summaries=scripted.")
+        self._has_summaries |= rehearsal.asks_model
         for request in rehearsal.longest:
             extra_tokens = request.max_tokens + self._server.setup.facts.output_margin_tokens
             require_room(arm.name, self._prompter.count(request) + extra_tokens, self.context)
 
     def describe(self) -> ServerDescription:
-        return self._server.describe()
+        description = self._server.describe()
+        if self._has_summaries:
+            description["notes"].append("No model writes summaries here: each is a stand-in of summary_tokens tokens.")
+        return description
 
     def begin(self, arm: Arm, repeat: int, write: Callable[[Line], None]) -> Pass:
         arm_pass = Pass(arm, repeat, write, asyncio.get_running_loop().time)

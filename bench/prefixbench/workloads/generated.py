@@ -1,5 +1,6 @@
 """What the generated workloads share."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -20,6 +21,8 @@ class Generated(BaseWorkload):
     conversations: Count = 3
     system_tokens: Tokens | None = None
     """Lengthen the shared system prompt to about this size, with project notes."""
+    reasoning_tokens: Annotated[int, Field(ge=0, le=2_000_000)] = 0
+    """Give each reply about this much reasoning, which the agent sends back. 0 gives none."""
 
     def build(self, note: Note = say) -> list[Conversation]:
         # Each conversation opens with its own project name, so that two share no user text by accident.
@@ -32,7 +35,16 @@ class Generated(BaseWorkload):
             lap, index = divmod(number, len(names))
             project = f"{names[index]}{lap or ''}"
             conversations += self.scripts(f"c{number}", project, system, Writer(f"{self.seed} {number}"))
-        return conversations
+        return list(map(self._with_reasoning, conversations)) if self.reasoning_tokens else conversations
+
+    def _with_reasoning(self, conversation: Conversation) -> Conversation:
+        writer = Writer(f"{self.seed} {conversation.id} reasoning")  # its own, so that all other text stays the same
+        turns = []
+        for turn in conversation.turns:
+            if turn.reply:
+                turn = replace(turn, reply={**turn.reply, "reasoning_content": writer.prose(self.reasoning_tokens)})
+            turns.append(turn)
+        return replace(conversation, turns=tuple(turns))
 
     def system_prompt(self) -> str:
         raise NotImplementedError

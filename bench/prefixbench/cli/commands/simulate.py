@@ -1,12 +1,17 @@
 """Predict a run with a model of the cache, or a trace's hit rate against capacity."""
 
 import argparse
+import json
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefixbench.cli import options
 from prefixbench.cli.experiments import experiment_of, measure_and_report
+
+if TYPE_CHECKING:
+    from prefixbench.runner.experiment import Experiment
 
 
 def _capacities(text: str) -> list[int]:
@@ -37,5 +42,10 @@ def execute(args: Namespace) -> None:
         print_curve(capacity_curve(args.config, args.capacity_blocks or ()), args.format)
         return
     from prefixbench.runner.measure import Mode
+    from prefixbench.runner.prediction import load_prediction
 
-    measure_and_report(experiment_of(args.config, args), args, Mode(simulated=True, fit=args.fit))
+    def load(keys: dict[str, object]) -> "Experiment":
+        settings = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+        return experiment_of(args.config, Namespace(**vars(args) | {"set": [*settings, *args.set]}))
+
+    measure_and_report(load_prediction(load), args, Mode(simulated=True, fit=args.fit))

@@ -47,8 +47,9 @@ FACTS = Facts(
     fixes=Fixes(
         counts="use a newer llama.cpp",
         caching="Start llama.cpp without --no-cache-prompt.",
-        checkpoints="save states more often: lower --checkpoint-every-n-tokens (--checkpoint-min-step in newer "
-        "builds), and raise --ctx-checkpoints",
+        checkpoints="save states more often: lower --checkpoint-every-n-tokens and --batch-size together "
+        "(--checkpoint-min-step in newer builds), with enough --ctx-checkpoints to keep them",
+        checkpoint_flags=("--checkpoint-every-n-tokens", "-cpent", "--checkpoint-min-step"),
         whole_window_flag="--swa-full",
         slots="Give each conversation a slot of its own (--parallel, and id_slot to pin it), or raise --cache-ram.",
     ),

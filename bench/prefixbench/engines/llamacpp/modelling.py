@@ -1,6 +1,7 @@
 """Builds the model of llama.cpp's cache."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from prefixbench.caches import rules
 from prefixbench.caches.checkpoints import VALUE_BYTES, Checkpoints
@@ -10,14 +11,26 @@ from prefixbench.engines.llamacpp import aborts, settings
 from prefixbench.engines.modelling import UNLIMITED_TOKENS, Modelled, Modeller
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models.shape import Kind, ModelShape
+from prefixbench.models.user_mark import user_mark
 
 
 class LlamaCppModeller(Modeller):
+    @property
+    def version(self) -> str:
+        return rules.llamacpp_rules(self.setup.config.version).version
+
     def empty_cache(self) -> Modelled:
         setup = self.setup
         slots, host_mib = settings.slots(setup), settings.host_cache_mib(setup)
-        modelled = llamacpp_cache(setup.model.shape, setup.flags, setup.config.version, slots, host_mib)
+        modelled = llamacpp_cache(
+            setup.model.shape, setup.flags, setup.config.version, slots, host_mib, self._user_mark
+        )
         return replace(modelled, cache_tokens=slots * setup.context, slots=slots, details={"host_cache_mib": host_mib})
+
+    @cached_property
+    def _user_mark(self) -> Tokens:
+        prompter = self.setup.prompter
+        return user_mark(prompter) if prompter and self.setup.model.needs_checkpoints else ""
 
     @property
     def least_output_tokens(self) -> int:

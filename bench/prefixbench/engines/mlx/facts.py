@@ -13,7 +13,7 @@ FACTS = Facts(
     obeys_salt=False,
     fixes=Fixes(
         counts="use a newer mlx-lm",
-        checkpoints="keep more whole prompts with --prompt-cache-size",
+        checkpoints="keep more whole prompts with a larger --prompt-cache-size",
         slots="Raise --prompt-cache-size and --prompt-cache-bytes, which set the cache's slots and RAM.",
     ),
 )

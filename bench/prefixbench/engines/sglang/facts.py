@@ -49,7 +49,9 @@ FACTS = Facts(
         counts="start it with --enable-cache-report",
         caching="Start SGLang without --disable-radix-cache.",
         blocks="lower --page-size",
-        checkpoints="keep more states: --hybrid-cache-checkpoints-level 3 for recurrent layers",
+        checkpoints="keep more states with --hybrid-cache-checkpoints-level 3",
+        checkpoint_flags=("--hybrid-cache-checkpoints-level",),
+        checkpoint_value="3",
         whole_window_flag="--disable-hybrid-swa-memory",
     ),
     counters={

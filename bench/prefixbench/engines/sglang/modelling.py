@@ -8,6 +8,7 @@ from prefixbench.caches.checkpoints import VALUE_BYTES
 from prefixbench.caches.offload import Copies, Offloaded
 from prefixbench.caches.radix import Radix
 from prefixbench.caches.radix_states import States, Windows
+from prefixbench.core.errors import UserError
 from prefixbench.engines.modelling import UNLIMITED_TOKENS, Modelled, Modeller
 from prefixbench.engines.sglang import settings
 from prefixbench.engines.user_flags import UserFlags
@@ -17,7 +18,13 @@ LEAST_LOADED_TOKENS = 10  # from the host tier
 
 
 class SglangModeller(Modeller):
+    @property
+    def version(self) -> str:
+        return rules.SGLANG_VERSION
+
     def empty_cache(self) -> Modelled:
+        if self.setup.device == "metal":
+            raise UserError("SGLang is not modelled on Apple silicon: set server.device to cuda, or use llamacpp.")
         setup, capacity_tokens = self.setup, settings.capacity_tokens(self.setup)
         modelled = sglang_cache(setup.model.shape, setup.flags, setup.device == "cuda", capacity_tokens)
         return replace(modelled, cache_tokens=capacity_tokens)

@@ -48,7 +48,9 @@ FACTS = Facts(
         counts="start it with --enable-prompt-tokens-details",
         caching="Start vLLM with --enable-prefix-caching.",
         blocks="lower --block-size (a model with recurrent layers sets its own, so try --prefix-match-unit there)",
-        checkpoints="keep more states with --prefix-cache-retention-interval (None keeps every block boundary)",
+        checkpoints="keep more states with --prefix-cache-retention-interval None",
+        checkpoint_flags=("--prefix-cache-retention-interval",),
+        checkpoint_value="None",
     ),
     counters={
         "prompt_tokens": "vllm:prompt_tokens_total",

@@ -15,6 +15,10 @@ from prefixbench.models.shape import ModelShape
 
 
 class VllmModeller(Modeller):
+    @property
+    def version(self) -> str:
+        return rules.vllm_rules(self.setup.config.version).version
+
     def empty_cache(self) -> Modelled:
         pool_tokens = self._pool_tokens(self._build(None).block_tokens)
         return replace(self._build(pool_tokens), cache_tokens=pool_tokens)
@@ -55,7 +59,8 @@ def vllm_cache(
     given = flags.whole(block_tokens or 0, "--block-size", least=1)
     usual = given or (chosen.gpu_block_tokens if on_gpu else settings.CPU_BLOCK_TOKENS)
     block_tokens, states = enlarged_block_tokens(shape, usual), settings.block_states(shape, flags, chosen)
-    used: tuple[rules.Rules, ...] = (chosen,) if states else ()
+    # The version decides where states are saved, and the usual block on a GPU.
+    used: tuple[rules.Rules, ...] = (chosen,) if states or (on_gpu and not given) else ()
     if states and not on_gpu and not given:
         # On a CPU the scheduler forgets that blocks were enlarged, unless it was given a block size.
         states = replace(states, split_tokens=usual)
