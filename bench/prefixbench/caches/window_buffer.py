@@ -27,7 +27,7 @@ class WindowBuffer:
     @property
     def positions(self) -> Positions:
         """The tokens that it holds, in the order in which they are saved."""
-        return self.cells[self.cells != EMPTY]
+        return np.extract(self.cells != EMPTY, self.cells)
 
     @property
     def first(self) -> int:
