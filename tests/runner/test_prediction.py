@@ -96,7 +96,9 @@ def test_the_advised_flag_helps_and_is_not_advised_again(tmp_path, engine, model
     def missing_states(name, args):
         version = "b9222" if engine == "llamacpp" else None
         server = {"engine": engine, "model": model, "version": version, "args": args}
-        predict(tmp_path / name, EDITING | {"server": server})
+        # Under load a turn has its whole output. SGLang keeps more of a request that makes a single token.
+        load = {"concurrency": 2} if engine == "sglang" else {}
+        predict(tmp_path / name, EDITING | {"server": server, "load": load})
         return [each for each in prefixbench.explain(tmp_path / name).findings if each["cause"] == "no_checkpoint"]
 
     (before,), after = missing_states("before", []), missing_states("after", flags)
