@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run, load
+    from prefixbench.api.checks import check
     from prefixbench.api.runs import run, simulate
     from prefixbench.core.errors import RunError, UserError
     from prefixbench.core.requests import Reply, Request
@@ -24,6 +25,7 @@ _HOMES = {
     "UserError": "core.errors",
     "load": "analysis.tables",
     "make_strategy": "strategies",
+    "check": "api.checks",
     "run": "api.runs",
     "simulate": "api.runs",
     "explain": "misses.explanation",
@@ -41,6 +43,7 @@ __all__ = [
     "Strategy",
     "UserError",
     "capacity_curve",
+    "check",
     "explain",
     "figures",
     "load",

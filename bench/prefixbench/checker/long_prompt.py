@@ -1,0 +1,49 @@
+"""Finds out whether the server cuts a prompt that is too long for it, and answers all the same."""
+
+from http import HTTPStatus
+
+from prefixbench.checker.prober import ASSUMED_CONTEXT_TOKENS, Prober, RefusedError
+from prefixbench.checker.result import Case, Name, Outcome, ServerCheck
+
+AGENT_CONTEXT_TOKENS = 32_000  # a server that cuts prompts below this will cut a coding agent's
+MOST_COMPUTED_TOKENS = 42_000
+MOST_SENT_TOKENS = 400_000
+EXCESS = 1.25  # how far the prompt goes beyond the context
+WHOLE_SHARE = 0.9  # a count below this share of what was sent shows a cut
+_TOO_LONG = (None, HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+FIX = "Raise the server's context to at least 32,768 tokens (on Ollama, OLLAMA_CONTEXT_LENGTH)."
+
+
+def _probe_tokens(prober: Prober) -> int | None:
+    """Gives None where no prompt that tells anything is safe to send."""
+    server = prober.server
+    affordable_tokens = min(MOST_COMPUTED_TOKENS, prober.affordable_tokens(prober.left_s / 2))
+    if server.known_context:
+        tokens = int(EXCESS * server.known_context)
+        is_refused_at_once = not server.facts.may_truncate and tokens <= MOST_SENT_TOKENS
+        return tokens if is_refused_at_once or server.known_context <= affordable_tokens else None
+    if not server.facts.may_truncate:  # it has no limit, so a long prompt would only fill its memory
+        return None
+    # Attention makes a long prompt slower than its length suggests, so only a part of the time is planned for.
+    tokens = max(affordable_tokens // 3, int(EXCESS * ASSUMED_CONTEXT_TOKENS))
+    return tokens if affordable_tokens >= ASSUMED_CONTEXT_TOKENS else None
+
+
+async def try_long_prompt(prober: Prober, result: ServerCheck) -> None:
+    tokens = _probe_tokens(prober)
+    if tokens is None or prober.tiny[0].reply.prompt_tokens is None:
+        return
+    try:
+        sent = await prober.send(prober.probes.opening(prober.text_tokens(tokens)))
+    except RefusedError as refusal:
+        if refusal.reply.http_status in _TOO_LONG:
+            result.cuts_prompts = False
+        return
+    if sent.prompt_tokens >= WHOLE_SHARE * tokens:
+        result.notes.append(f"A prompt of {sent.prompt_tokens:,} tokens arrived whole. Longer ones were not tried.")
+        return
+    result.cuts_prompts = True
+    result.context_tokens = result.context_tokens or sent.prompt_tokens
+    what = f"The server cut the prompt to {sent.prompt_tokens:,} tokens, and answered as if nothing had happened."
+    if result.context_tokens < AGENT_CONTEXT_TOKENS:
+        result.cases.append(Case(Name.LONG_PROMPT, Outcome.LOST, tokens, sent.prompt_tokens, what, FIX))

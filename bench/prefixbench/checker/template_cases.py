@@ -1,0 +1,40 @@
+"""The conversations on which a chat template is tried. They are the same for every template."""
+
+from functools import cache
+
+from prefixbench.checker.result import Name
+from prefixbench.core.requests import Request
+from prefixbench.servers.probes import Probes
+
+LOOP_SHARE = 0.4  # the size of a long tool result, as a share of the opening
+
+
+@cache
+def conversations(opening_tokens: int, has_system: bool) -> dict[Name, list[Request]]:
+    """Gives the requests of each case, in the order in which an agent sends them."""
+    probes = Probes(seed=1, has_system=has_system)
+    opening = probes.opening(opening_tokens)
+    chat = Request(opening.messages)
+    second_turn = probes.next_turn(chat)
+
+    def loop(with_reasoning: bool) -> list[Request]:
+        first = probes.tool_step(opening, int(LOOP_SHARE * opening_tokens), with_reasoning)
+        second = probes.tool_step(first, with_reasoning=with_reasoning)
+        return [opening, first, second, probes.next_turn(second, probes.answer(with_reasoning))]
+
+    reasoned, unreasoned = loop(with_reasoning=True), loop(with_reasoning=False)
+    return {
+        Name.GROWING_CONVERSATION: [chat, second_turn, probes.next_turn(second_turn)],
+        Name.OWN_REPLY: [chat, second_turn],
+        Name.TOOL_LOOP: reasoned[:3],
+        Name.TURN_AFTER_REASONING: reasoned,
+        Name.TOOL_LOOP_WITHOUT_REASONING: unreasoned[:3],
+        Name.TURN_AFTER_TOOLS: unreasoned,
+        Name.LATE_SYSTEM_MESSAGE: [chat, probes.late_system(chat)],
+    }
+
+
+def judged_steps(name: Name, requests: list[Request]) -> range:
+    """Gives the places of the requests that a case is about. Those before them only lead up to it."""
+    only_last = name in (Name.TURN_AFTER_REASONING, Name.TURN_AFTER_TOOLS)
+    return range(len(requests) - 1 if only_last else 1, len(requests))
