@@ -7,6 +7,7 @@ from typing import Any
 from prefixbench.core.messages import Json
 from prefixbench.runner.experiment import Experiment, load_experiment
 from prefixbench.runner.measure import Mode, measure, new_folder
+from prefixbench.runner.prediction import load_prediction
 
 Source = str | Path | Json
 
@@ -25,7 +26,8 @@ def simulate(
     fit: str | Path | None = None,
 ) -> Path:
     """Like `run`, with a cache model in place of the server. `fit` is a measured run to take times from."""
-    return _with_report(load_experiment(config, overrides), out, Mode(simulated=True, fit=Path(fit) if fit else None))
+    experiment = load_prediction(lambda keys: load_experiment(config, {**keys, **(overrides or {})}))
+    return _with_report(experiment, out, Mode(simulated=True, fit=Path(fit) if fit else None))
 
 
 def _with_report(experiment: Experiment, out: str | Path | None, mode: Mode) -> Path:

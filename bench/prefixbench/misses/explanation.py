@@ -23,6 +23,7 @@ from prefixbench.misses.savings import repair_savings
 from prefixbench.misses.server_side import CacheFacts, cache_facts, inferred_block_tokens
 from prefixbench.models import Model, find_model, template_file
 from prefixbench.models.prompter import Prompter
+from prefixbench.models.shape import Kind
 from prefixbench.results.files import read_lines, read_meta
 from prefixbench.results.ledger_lines import Entry, Excerpt
 from prefixbench.results.lines import PassResult, Prompt, Record
@@ -216,12 +217,13 @@ def _of_log(path: str | Path, choice: _Choice, server: str | None) -> Explanatio
 def _facts_of_log(calls: Sequence[Call], model: Model | None, engine: str | None) -> CacheFacts:
     block_tokens = inferred_block_tokens(calls)
     config = model.config if model else {}
+    has_window_keys = bool(config.get("sliding_window")) or "sliding_attention" in (config.get("layer_types") or ())
     return CacheFacts(
         block_tokens=block_tokens,
         block_inferred=block_tokens is not None,
         needs_checkpoints=bool(model and model.needs_checkpoints),
         engine=engine,
-        may_have_windows=bool(config.get("sliding_window")) or "sliding_attention" in (config.get("layer_types") or ()),
+        may_have_windows=bool(model and model.is_gguf and model.shape.kind is Kind.WINDOW) or has_window_keys,
     )
 
 

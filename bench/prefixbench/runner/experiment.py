@@ -63,7 +63,7 @@ def load_experiment(source: str | Path | Json, overrides: Mapping[str, Any] | No
     # Which strategy has an option is known only within a case.
     general = {key: value for key, value in overrides.items() if not key.startswith("strategies.")}
     config = _validate(_with(raw, general))
-    if config.on_accelerator and not config.server.url and hardware.device() != "cpu":
+    if config.on_accelerator and not config.server.url and (config.server.device or hardware.device()) != "cpu":
         raw = _with(raw, config.on_accelerator)
     raw = {**_with(raw, general), "on_accelerator": {}}
     config = _validate(raw)
