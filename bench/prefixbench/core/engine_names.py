@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-EngineName = Literal["llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx", "openai"]
+EngineName = Literal["llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx", "ollama", "openai"]
 ENGINE_NAMES: tuple[EngineName, ...] = get_args(EngineName)
 ANY_ENGINE: EngineName = "openai"  # stands for every server that has no entry of its own
 

@@ -54,6 +54,11 @@ class Reply:
     script_cached: bool = False  # the cache now holds the scripted reply, as if the model had written it
     script_tokens: int | None = None  # the length of that reply
     script_s: float = 0.0  # the time that putting it there took, which no arm pays for
+    rate_limits: int = 0  # how often the server answered 429 before it took the request
+    rate_limit_s: float = 0.0  # the time that this took, which no arm pays for
+    starts_in_thought: bool = False  # the prompt ended with an opening tag, so the text begins as reasoning
+    api: Api = "chat"  # in which it was asked for
+    why_chat: str | None = None  # why a request that was logged in another API was sent in chat form
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +72,14 @@ class ScriptedReply:
 
 
 @dataclass(frozen=True, slots=True)
+class Original:
+    """A request as its client wrote it, in an API other than chat."""
+
+    api: Api
+    body: Json
+
+
+@dataclass(frozen=True, slots=True)
 class Route:
     """How a request travels, apart from what it says."""
 
@@ -74,6 +87,7 @@ class Route:
     slot: int | None = None  # the llama.cpp slot to pin it to
     abandon: Callable[[], bool] | None = None  # asked after each token
     script: ScriptedReply | None = None  # the reply to leave in the cache, in place of what the model writes
+    original: Original | None = None  # it is sent in place of the chat form, where the server can take it
 
 
 @dataclass(slots=True)

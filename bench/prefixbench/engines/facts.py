@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 
 from prefixbench.core.engine_names import ANY_ENGINE, ENGINE_NAMES, part_module
+from prefixbench.core.requests import Api
 from prefixbench.models.dialects import Dialect
 from prefixbench.wire.requests.rules import (
     AS_SENT,
@@ -19,7 +20,12 @@ SAVES_MORE_STATES = "saves_more_states"  # the key in a server's `details` that 
 class Fixes:
     """The engine's own settings that mend each kind of loss."""
 
-    counts: str = "vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
+    counts: str = (
+        "it may have no way to; if it is a gateway, vLLM behind it needs --enable-prompt-tokens-details, "
+        "and SGLang --enable-cache-report"
+    )
+    context: str = "raise its context"
+    tools: str = "give it a chat template that renders tools"
     caching: str = "Turn prefix caching on."
     blocks: str = "use smaller blocks"
     checkpoints: str = (
@@ -36,6 +42,7 @@ class Fixes:
 class Facts:
     name: str
     owner: str | None = None  # `owned_by` in the server's model list
+    greeting: str | None = None  # its root page, where the model list does not tell
     served_name: str = "prefixbench"  # the model's name on a server that we launch
     settings: tuple[str, ...] = ()  # the engine-specific keys of `server` that apply
     reads_gguf: bool = False
@@ -43,6 +50,8 @@ class Facts:
 
     dialect: Dialect = field(default_factory=Dialect)
     api_rules: Rules = AS_SENT  # how it turns a Responses or Messages request into chat messages
+    # The APIs other than chat that it has, each with the fields of `CONTROL_FIELDS` that it obeys there.
+    other_apis: Mapping[Api, tuple[str, ...]] = field(default_factory=dict)
     fixes_length: bool = False  # it generates exactly `max_tokens` when asked to
     may_truncate: bool = True  # it may cut a long prompt and still answer 200
     takes_token_ids: bool = False  # as the prompt of a completion

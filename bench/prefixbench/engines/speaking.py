@@ -22,6 +22,27 @@ class Speaker:
 
     def __init__(self, origin: Origin) -> None:
         self.origin, self.facts = origin, origin.facts
+        self.thinks = False  # its model reasons before it answers
+        self._length_field, self._takes_temperature = "max_tokens", True
+
+    def adapt(self, refusal: str) -> str | None:
+        """Changes later requests so that they avoid this refusal. Gives a note on the change, if there is one."""
+        if "max_completion_tokens" in refusal and self._length_field == "max_tokens":
+            # OpenAI's reasoning models ask for this. They hide their reasoning, and take no tiny limit.
+            self._length_field, self.thinks, self.least_output_tokens = "max_completion_tokens", True, 16
+            return "The server refuses max_tokens, so requests have a max_completion_tokens of at least 16."
+        if "temperature" in refusal and self._takes_temperature:
+            self._takes_temperature = False
+            return "The server refuses a temperature of 0, so its own answers may differ from run to run."
+        return None
+
+    def adapted(self, body: Json) -> Json:
+        """Gives a finished body with the changes that `adapt` has settled on."""
+        body = dict(body)
+        body[self._length_field] = body.pop("max_tokens")
+        if not self._takes_temperature:
+            del body["temperature"]
+        return body
 
     async def inspect(self, client: Client, listing: Json) -> Resolved:
         """Asks the server for its settings. `listing` is the model's entry in /v1/models."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from prefixbench.core.requests import CacheUse, Kind
+from prefixbench.core.requests import Api, CacheUse, Kind
 
 
 class Line(Struct, kw_only=True):
@@ -37,6 +37,9 @@ class Record(Line, kw_only=True):
     held_s: float | None = 0.0  # how long this side request held a turn up
     compute_s: float = 0.0  # how long the strategy's own code held this turn up
     credit_tokens: int = 0  # of the reply before it, which were prefilled here but which a live server would hold
+    rate_limits: int = 0  # how often the server answered 429 first; the times are those of the last try
+    rate_limit_s: float = 0.0  # the time that this took, which is not counted as wait
+    api: Api = "chat"  # in which it was sent
     first_chunk_s: float | None = None
     queue_s: float | None = None
     prefill_s: float | None = None

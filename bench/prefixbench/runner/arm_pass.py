@@ -101,6 +101,10 @@ class Pass:
             if record.kind == "turn" and record.turn == 0:
                 self.add_opening(call.request, Route(record.conversation, slot))
 
+    def warn(self, warning: str) -> None:
+        if warning not in self.result.warnings:
+            self.result.warnings.append(warning)
+
     def add_opening(self, request: Request, route: Route) -> None:
         self.openings = resent_openings([*self.openings, (request.generating(1), route)])
 

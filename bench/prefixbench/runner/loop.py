@@ -184,7 +184,7 @@ async def play_turn(
         request = await session.prepare(agent_request(conversation, turn, history, session.driver.strategy))
     script = script_of(turn)
     request = request.generating(output_tokens(session, script))
-    await session.send(request, script, late_s=late_s)
+    await session.send(request, script, late_s=late_s, recorded=turn.recorded)
     if turn.reply:
         history.append(turn.reply)
     return request
@@ -194,7 +194,8 @@ async def send_auxiliary(session: Session, calls: Sequence[Call]) -> None:
     """Sends a logged agent's title, memory and subagent calls. No strategy sees them, and no turn waits for them."""
     for call in calls:
         script = script_of(Turn((), None, recorded=call))
-        await session.exchange(call.request.generating(output_tokens(session, script)), "auxiliary", script=script)
+        request = call.request.generating(output_tokens(session, script))
+        await session.exchange(request, "auxiliary", script=script, recorded=call)
 
 
 async def rehearse(

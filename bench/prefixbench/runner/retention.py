@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from prefixbench.core.conversations import Conversation, Fact
-from prefixbench.core.messages import Message, functions_of, text_of, transcript, user
+from prefixbench.core.messages import Message, functions_of, reasoning_of, text_of, transcript, user
 from prefixbench.core.requests import Request
 from prefixbench.results.lines import FactScore, TextScore
 from prefixbench.runner.session import Session
@@ -93,6 +93,10 @@ class FinishedConversation:
         last_reply = self.conversation.turns[-1].reply or {"role": "assistant", "content": ""}
         messages = [*self.last_request.messages, last_reply, user(f"{fact.question} Reply with the value alone.")]
         question = replace(self.last_request, messages=messages, max_tokens=ANSWER_TOKENS, fixed_length=False)
-        reply = await self.session.exchange(question, "probe")
+        reply = await self.session.ask(question, "probe")
         said = "".join(text_of(reply.message).casefold().split())
-        return None if reply.error else fact.answer in said and not (fact.outdated and fact.outdated in said)
+        has_thought = bool(reasoning_of(reply.message)) or (reply.output_tokens or 0) > ANSWER_TOKENS
+        ended_in_thought = has_thought and not said and reply.finish_reason == "length"
+        if reply.error or ended_in_thought:
+            return None
+        return fact.answer in said and not (fact.outdated and fact.outdated in said)

@@ -6,8 +6,9 @@ from datetime import datetime, timedelta
 from random import Random
 
 from prefixbench.core.messages import Json
-from prefixbench.core.requests import Kind, Reply, Request, Route, ScriptedReply
+from prefixbench.core.requests import Call, Kind, Original, Reply, Request, Route, ScriptedReply
 from prefixbench.core.scrubbing import scrubbed
+from prefixbench.core.thinking import answer_only
 from prefixbench.core.truncation import did_not_grow, too_short
 from prefixbench.core.writer import Writer
 from prefixbench.results.lines import Event, Failure, Prompt, Record
@@ -15,11 +16,27 @@ from prefixbench.results.prompts import REPLY_FIELDS, packed
 from prefixbench.runner.arm_pass import Pass
 from prefixbench.runner.credit import Exchange, reply_credit_tokens
 from prefixbench.strategies import Host
+from prefixbench.strategies.as_recorded import AsRecorded
 from prefixbench.strategies.driver import Driver
 from prefixbench.strategies.handoff import HEADINGS, laid_out
 
 EPOCH = datetime(2026, 1, 1)
-_RECORDED_FIELDS = (*REPLY_FIELDS, "total_s", "first_chunk_s", "queue_s", "prefill_s", "decode_s", "abandoned")
+_RECORDED_FIELDS = (
+    *REPLY_FIELDS,
+    "total_s",
+    "first_chunk_s",
+    "queue_s",
+    "prefill_s",
+    "decode_s",
+    "abandoned",
+    "rate_limits",
+    "rate_limit_s",
+    "api",
+)
+RATE_LIMIT_WARNING = (
+    "The server answered 429 to some requests (see rate_limits in requests.jsonl). They were sent again and the waits "
+    "are not counted, but the load was lighter than asked for, and cached prompts may have expired."
+)
 
 
 class ServerLostError(Exception):
@@ -56,17 +73,30 @@ class Session:
         kind: Kind = "turn",
         late_s: float = 0,
         is_live: bool = False,
+        recorded: Call | None = None,
     ) -> Reply:
         """Sends a prepared request. Unless the model is live, `script` takes the place of what it writes."""
         arm_pass = self.arm_pass
         if kind == "turn" and self.turn == 0:
-            arm_pass.add_opening(request, Route(self.conversation, self._slot))
-        reply = await self.exchange(request, kind, late_s, script)
+            arm_pass.add_opening(request, Route(self.conversation, self._slot, original=self._original(recorded)))
+        reply = await self.exchange(request, kind, late_s, script, recorded)
         message = reply.message if is_live else (script or Reply()).message
         self._last_turn = Exchange(request, reply, message) if script else None
         self.driver.observe(request, replace(reply, message=message))
         arm_pass.result.acted = arm_pass.result.acted or self.driver.has_acted
         return reply
+
+    def _original(self, recorded: Call | None) -> Original | None:
+        """Only `as_recorded` is sure to send what the log's client sent."""
+        if recorded and recorded.body and isinstance(self.driver.strategy, AsRecorded):
+            return Original(recorded.api, recorded.body)
+        return None
+
+    async def ask(self, request: Request, kind: Kind) -> Reply:
+        """Sends a request whose answer is needed, and gives that answer apart from any reasoning."""
+        reply = await self.exchange(request, kind)
+        may_end_in_thought = reply.starts_in_thought and reply.finish_reason == "length"
+        return replace(reply, message=answer_only(reply.message, may_end_in_thought))
 
     async def pause(self, pause_s: float) -> float:
         """Lets the strategy work until the next turn is due. Gives how late that turn then is."""
@@ -84,7 +114,7 @@ class Session:
     async def _side_request(self, request: Request, kind: Kind) -> Reply:
         tokens = self.arm_pass.arm.scripted_summary_tokens
         if not tokens or kind not in ("summary", "estimator"):
-            return await self.exchange(request, kind)
+            return await self.ask(request, kind)
         reply = await self.exchange(request.generating(tokens), kind)
         if reply.abandoned:
             return reply
@@ -98,7 +128,12 @@ class Session:
         self.arm_pass.write(Event(**place, kind=kind, path=path, reason=reason, freed_tokens=freed_tokens))
 
     async def exchange(
-        self, request: Request, kind: Kind, late_s: float = 0, script: ScriptedReply | None = None
+        self,
+        request: Request,
+        kind: Kind,
+        late_s: float = 0,
+        script: ScriptedReply | None = None,
+        recorded: Call | None = None,
     ) -> Reply:
         """Sends any request of this conversation, and records it."""
         arm_pass, previous = self.arm_pass, self._previous
@@ -109,9 +144,14 @@ class Session:
         may_be_abandoned = self.driver.is_paused and request.max_tokens > 1
         abandon = (lambda: self.driver.turn_is_due) if may_be_abandoned else None
         sent_s = arm_pass.elapsed_s
-        reply = await arm_pass.backend.send(request, Route(self.conversation, slot, abandon, script))
+        original = self._original(recorded)
+        reply = await arm_pass.backend.send(request, Route(self.conversation, slot, abandon, script, original))
         if not arm_pass.arm.load.overlapping:
-            arm_pass.stopwatch.adjust(-reply.script_s)
+            arm_pass.stopwatch.adjust(-reply.script_s - reply.rate_limit_s)
+        if reply.rate_limits:
+            arm_pass.warn(RATE_LIMIT_WARNING)
+        if original and reply.why_chat:
+            arm_pass.warn(f"Requests of the {original.api.title()} API were sent in chat form: {reply.why_chat}.")
         if kind == "turn":
             self._last_slot = reply.slot or 0
         if arm_pass.backend.may_truncate and not reply.error:

@@ -22,18 +22,23 @@ MOST_NAMED_MODELS = 8
 class AttachedServer(Server):
     def _connect(self) -> Client:
         self.url = str(self.config.url)
-        return Client(self.url, self.config.timeout_s, os.environ.get(self.config.api_key_env, "").strip())
+        key = os.environ.get(self.config.api_key_env, "").strip()
+        return Client(self.url, self.config.timeout_s, key, waits_out_limits=True)
 
     async def _open(self) -> None:
         models = {model["id"]: model for model in await self._models()}
         recognised = _recognised_engine(models.values())
         name = await self._choose_model(list(models), is_recognised=recognised is not None)
-        facts = recognised or facts_of(self.config.engine)
+        facts = recognised or await self._greeted_engine() or facts_of(self.config.engine)
         if not recognised and facts.owner:  # the engine that the config names would have been recognised
             facts = facts_of(ANY_ENGINE)
         self._origin = Attached(facts, name)
         self.speaker = speaker_of(self._origin)
         self.resolved = await self.speaker.inspect(self.client, models.get(name, {}))
+
+    async def _greeted_engine(self) -> Facts | None:
+        page = await self.client.call("/")
+        return next((facts for facts in map(facts_of, ENGINE_NAMES) if page and facts.greeting == page), None)
 
     async def _choose_model(self, names: list[str], is_recognised: bool) -> str:
         wanted = None if is_weightless(self.config.model) else self.config.model

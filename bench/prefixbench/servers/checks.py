@@ -9,13 +9,16 @@ from prefixbench.core.estimate import request_tokens
 from prefixbench.core.messages import (
     assistant,
     function_tool,
+    split_system,
     system_message,
     tool_call,
     tool_result,
     user,
+    with_text,
 )
 from prefixbench.core.requests import Reply, Request
 from prefixbench.core.room import require_room
+from prefixbench.core.thinking import CLOSING, OPENING
 from prefixbench.core.truncation import too_short
 from prefixbench.core.writer import NOUNS, Writer
 from prefixbench.engines.launching import Reset
@@ -26,6 +29,8 @@ from prefixbench.servers.server import Server, new_nonce
 PROBE_SIZES_TOKENS = (200, 1400, 5000, 20_000)
 # What can match by chance: a nonce's first digits, and the tool name before it.
 CHANCE_TOKENS = 16
+PADDING = "One two three four. "
+PASSING_FAULTS = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Checks:
     unrelated_cached_tokens: int = 0  # the template's preamble, which any two prompts share
     fixed_probe_tokens: int | None = None
     notes: list[str] = field(default_factory=list)
+    _tools_refusal: str | None = None
     _probe_tokens: int = PROBE_SIZES_TOKENS[0]
     _probes_made: int = 0
     _reset_is_proven: bool = False
@@ -52,8 +58,20 @@ class Checks:
         system = system_message(f"{word} {writer.hex(8)}. {writer.prose(self._probe_tokens)}")
         return Request([system, user(writer.sentence())], [tool] if self.renders_tools is not False else [])
 
+    async def _send_adapting(self, request: Request) -> Reply:
+        """Sends a request again for as long as the server's refusals say what to change."""
+        while True:
+            reply = await self.server.send(request)
+            is_refused = reply.http_status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+            note = self.server.speaker.adapt(reply.error or "") if is_refused else None
+            if not note:
+                return reply
+            self.notes.append(note)
+
     async def _send(self, request: Request) -> Reply:
-        reply = await self.server.send(request)
+        return self._succeeded(await self._send_adapting(request))
+
+    def _succeeded(self, reply: Reply) -> Reply:
         if reply.error:
             if reply.http_status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise UserError(f"The server wants a key ({reply.error}): set {self.server.config.api_key_env}.")
@@ -69,6 +87,7 @@ class Checks:
         await self._check_tools()
         await self._check_hits()  # right after a like probe, with which it shares the template's whole preamble
         await self._measure_template()
+        await self._check_thinking()
         await self._warm_up()
         # Where no hit can be seen, a cache may still exist.
         server.caches_scripts = server.config.caching and (self.hits or not self.reports_cached)
@@ -89,8 +108,22 @@ class Checks:
         reply = await self.server.send(Request(messages, [tool] if self.renders_tools else []))
         self.fixed_probe_tokens = reply.prompt_tokens
 
+    async def _check_thinking(self) -> None:
+        """Some templates open the reasoning themselves. Without a parser, nothing in a short reply then shows it."""
+        server = self.server
+        ids = await server.speaker.token_ids(server.client, server.body(Request([user("Hello.")])))
+        if ids:
+            ending = str(await server.client.json("/detokenize", {"model": server.served_name, "tokens": ids[-4:]}))
+        else:
+            ending = server.prompter.render(Request([user("Hello.")]))[-20:] if server.prompter else ""
+        server.opens_thought = OPENING in ending and CLOSING not in ending
+        server.speaker.thinks = server.speaker.thinks or server.opens_thought
+
     async def _warm_up(self) -> None:
-        """A server's first long prompt, tool history and reply of several tokens each cost it extra time."""
+        """A server's first long prompt, tool history and reply of several tokens each cost it extra time.
+
+        That reply also shows whether the model reasons.
+        """
         probe = self._fresh_probe()
         messages = list(probe.messages)
         for number, tokens in enumerate((min(500, self.server.context // 8), 100)):
@@ -100,14 +133,16 @@ class Checks:
                 messages += [call, tool_result(call_id, text)]
             else:
                 messages += [assistant("Go on."), user(text)]
-            await self.server.send(Request(list(messages), probe.tools, max_tokens=1 + 3 * number))
+            await self.server.send(Request(list(messages), probe.tools, max_tokens=1 + 7 * number))
 
     async def _check_tools(self) -> None:
         probe = self._fresh_probe()
         without = await self._send(replace(probe, tools=()))
-        with_tools = await self.server.send(probe)
+        with_tools = await self._send_adapting(probe)
+        if with_tools.server_lost or with_tools.http_status in PASSING_FAULTS:
+            self._succeeded(with_tools)  # such a fault says nothing about tools
         if with_tools.error:
-            self.renders_tools = False
+            self.renders_tools, self._tools_refusal = False, with_tools.error
             self.notes.append(f"The server refuses requests with tools ({with_tools.error}).")
         elif without.prompt_tokens is not None and with_tools.prompt_tokens is not None:
             self.renders_tools = with_tools.prompt_tokens > without.prompt_tokens
@@ -133,20 +168,42 @@ class Checks:
 
     async def require_fit(self, arm: str, request: Request, is_private: bool = False) -> None:
         server = self.server
+        if request.tools and self._tools_refusal:
+            fix = server.facts.fixes.tools
+            raise UserError(f"{arm} sends tools, which the server refuses ({self._tools_refusal}): {fix}.")
         tokens = await server.count_tokens(request)
         if tokens is None:  # nothing counts without running it
-            server.nonce = new_nonce()
-            reply = await server.send(request)
-            server.nonce = None
-            if reply.error or (server.facts.may_truncate and too_short(request, reply)):
-                why = reply.error or f"it kept {reply.prompt_tokens:,} of about {request_tokens(request):,} tokens"
-                if is_private:  # a server may quote the prompt, and this message is stored with the run
-                    why = why.partition(": ")[0]
-                error = RunError if reply.server_lost else UserError
-                raise error(f"The server cannot take the longest prompt of {arm} ({why}): raise its context.")
-            tokens = reply.prompt_tokens or 0
+            tokens = await self._count_by_running(arm, request, is_private)
         if server.known_context:
             require_room(arm, tokens + request.max_tokens + server.facts.output_margin_tokens, server.known_context)
+
+    async def _count_by_running(self, arm: str, request: Request, is_private: bool) -> int:
+        server = self.server
+        server.nonce = new_nonce()
+        reply = await server.send(request)
+        why = reply.error
+        if not why and server.facts.may_truncate and await self._was_cut(request, reply):
+            why = f"it kept {reply.prompt_tokens:,} of about {request_tokens(request):,} tokens"
+        server.nonce = None
+        if why:
+            if is_private:  # a server may quote the prompt, and this message is stored with the run
+                why = why.partition(": ")[0]
+            if reply.server_lost:
+                raise RunError(f"The server gave no answer to the longest prompt of {arm} ({why}).")
+            fix = server.facts.fixes.context
+            raise UserError(f"The server cannot take the longest prompt of {arm} ({why}): {fix}.")
+        return reply.prompt_tokens or 0
+
+    async def _was_cut(self, request: Request, reply: Reply) -> bool:
+        """A server drops the oldest message first, or cuts at a limit. Either way, words added there do not count."""
+        system, history = split_system(request.messages)
+        if too_short(request, reply):
+            return True
+        if reply.prompt_tokens is None or not history:
+            return False
+        messages = [*system, with_text(history[0], before=PADDING), *history[1:]]
+        padded = await self.server.send(replace(request, messages=messages).generating(1))
+        return padded.prompt_tokens is not None and padded.prompt_tokens <= reply.prompt_tokens
 
     async def cold_start(self, warms_up: bool = True) -> str:
         """Empties the cache, or isolates what follows from it. Says how.

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from prefixbench.config.server import ServerConfig
+from prefixbench.core import hardware
 from prefixbench.core.console import say
 from prefixbench.core.errors import RunError
 from prefixbench.core.ports import LOOPBACK, free_port
@@ -49,6 +50,8 @@ class LaunchedServer(Server):
             await self.restart()
         listing = next(iter(await self._models()), {})
         self.resolved = self.launcher.completed(await self.speaker.inspect(self.client, listing), self._log)
+        if self.setup.device == "cpu" and hardware.unused_gpu():
+            self.resolved.notes.append(f"It ran on the CPU. {hardware.unused_gpu()}")
 
     async def restart(self) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="prefixbench-"))
@@ -61,6 +64,8 @@ class LaunchedServer(Server):
             self.process.stop()
         else:
             say(f"Starting {self.facts.name} with {self.setup.model.name}")
+            if self.setup.device == "cpu" and hardware.unused_gpu():
+                say(f"It runs on the CPU. {hardware.unused_gpu()}")
         self.command = Command([*command.argv, *self.config.args], command.env | own_gpus(self.setup))
         self.process = Process(self.command, self._log, scratch)
         self._was_started = True

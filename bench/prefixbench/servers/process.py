@@ -10,6 +10,7 @@ from pathlib import Path
 
 from prefixbench.core.errors import RunError
 from prefixbench.engines.command import Command
+from prefixbench.servers.crash import cause_lines
 
 # With -I and -S it starts in a few milliseconds, but then it must be told where this package is.
 RUN_GUARD = (
@@ -28,12 +29,19 @@ QUIET_ENV = {
 HIDDEN_ENV = ("LLAMA_ARG_", "LLAMA_API_KEY", "VLLM_API_KEY", "PREFIXBENCH_API_KEY", "CONFIG_FILE", "API_KEY")
 
 
+def _indented(lines: list[str]) -> str:
+    return "".join(f"\n    {line[:400]}" for line in lines)
+
+
 class Process:
     def __init__(self, command: Command, log: Path, scratch: Path) -> None:
         self.log = log
+        self._log_start_bytes = log.stat().st_size if log.exists() else 0  # a restart adds to the same log
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(HIDDEN_ENV)}
         inherited.pop("HOST", None)  # llama-cpp-python lets these overrule its flags
         inherited.pop("PORT", None)
+        # A server calls the tools of its own environment, such as ninja, by their bare names.
+        inherited["PATH"] = os.pathsep.join([str(Path(command.argv[0]).parent), os.environ.get("PATH", os.defpath)])
         self._guard = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", RUN_GUARD, str(log.absolute()), str(scratch), *command.argv],
             stdin=subprocess.PIPE,
@@ -49,8 +57,12 @@ class Process:
         return self._guard.poll() is None
 
     def failure(self, what: str) -> RunError:
-        lines = self.log.read_text(errors="replace").splitlines()[-15:] if self.log.exists() else []
-        return RunError(f"{what}. Its log ends with:\n" + "\n".join(f"    {line[:300]}" for line in lines))
+        written = self.log.read_bytes()[self._log_start_bytes :] if self.log.exists() else b""
+        lines = written.decode(errors="replace").splitlines()
+        causes = cause_lines(lines)
+        if not causes:
+            return RunError(f"{what}. Its log ends with:{_indented(lines[-15:])}")
+        return RunError(f"{what}. The likely cause:{_indented(causes)}\nIts log ends with:{_indented(lines[-5:])}")
 
     async def wait_until(self, ready: Callable[[], Awaitable[bool]], timeout_s: float) -> None:
         started = time.monotonic()

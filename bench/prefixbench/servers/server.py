@@ -1,15 +1,19 @@
 """What launched and attached servers share: sending requests, and caching scripted replies."""
 
+import hashlib
 import secrets
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Self
 
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.errors import RunError, UserError
+from prefixbench.core.estimate import request_tokens
 from prefixbench.core.messages import Json, split_system, with_text
 from prefixbench.core.prefix import Tokens, as_tokens
-from prefixbench.core.requests import Reply, Request, Route, ScriptedReply
+from prefixbench.core.requests import Api, Original, Reply, Request, Route, ScriptedReply
+from prefixbench.core.thinking import shows_thinking
 from prefixbench.engines.facts import Facts
 from prefixbench.engines.resolved import Resolved
 from prefixbench.engines.setup import DEFAULT_CONTEXT
@@ -17,8 +21,13 @@ from prefixbench.engines.speaking import Speaker
 from prefixbench.models.prompter import Prompter
 from prefixbench.models.reply_tokens import ReplyTokeniser, ScriptTokens
 from prefixbench.results.meta import ServerDescription
+from prefixbench.servers.other_apis import obstacle, original_body
 from prefixbench.servers.sums import RequestSums
 from prefixbench.wire.client import Client
+
+THINKING_TOKENS = 4096  # added to the limit of an answer, for a model that reasons first
+ESTIMATE_MARGIN = 1.3
+NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 
 
 class Server(ABC):
@@ -33,7 +42,9 @@ class Server(ABC):
         self.nonce: str | None = None
         self.omits_zero = False  # it was seen to report a hit, and to leave the count out on a miss
         self.caches_scripts = False  # whether scripted replies are put into its cache
+        self.opens_thought = False  # its prompts end with the tag that opens reasoning
         self.sums = RequestSums()
+        self._absent_apis: set[Api] = set()
         self._replies = ReplyTokeniser(self.tokens)
         self._in_flight = 0
 
@@ -106,22 +117,29 @@ class Server(ABC):
         nonce = new_nonce() if bypass == {} else self.nonce
         body = self.speaker.body(with_nonce(request, nonce) if nonce else request)
         if self.salt:
-            body["cache_salt"] = self.salt
+            body["cache_salt"] = combined_salt(self.salt, body.get("cache_salt"))
         body |= bypass or {}
         if slot is not None and self.resolved.slots:
             body |= self.speaker.slot_fields(slot % self.resolved.slots)
-        return body | self.config.extra_body
+        return self.speaker.adapted(body) | self.config.extra_body
 
     async def send(self, request: Request, route: Route | None = None, via: Client | None = None) -> Reply:
         """`via` is a router's client, which may choose another replica."""
         route = route or Route()
-        body = {key: value for key, value in self.body(request, route.slot).items() if value is not None}
+        if self.speaker.thinks and not request.fixed_length:
+            request = await self._with_room_to_think(request)
+        body = _without_nulls(self.body(request, route.slot))
         client = via or (self.client.bound({}, route.abandon) if route.abandon else self.client)
         self._in_flight += 1
         try:
-            reply = await self.speaker.chat(client, body)
+            if route.original:
+                reply = await self._send_original(client, route.original, request, body)
+            else:
+                reply = await self.speaker.chat(client, body)
         finally:
             self._in_flight -= 1
+        self.speaker.thinks = self.speaker.thinks or shows_thinking(reply.message)
+        reply.starts_in_thought = self.opens_thought and "chat_template_kwargs" not in request.options
         if self.omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
             reply.cached_tokens = 0
         self.sums.add(reply)
@@ -130,6 +148,28 @@ class Server(ABC):
         if ended_early and body.get("ignore_eos") and not (reply.error or reply.abandoned):
             reply.error = f"the server made {made} of {wanted} output tokens: its context or cache is too small"
         return reply
+
+    async def _send_original(self, client: Client, original: Original, request: Request, chat_body: Json) -> Reply:
+        """Falls back on the chat form, and then notes the reason in the reply."""
+        why_chat = obstacle(original, request, chat_body, self.facts)
+        if not why_chat and self.nonce:
+            why_chat = "arms are kept apart by a nonce in the prompt"
+        if not why_chat and original.api not in self._absent_apis:
+            body = _without_nulls(original_body(original, request, chat_body) | self.config.extra_body)
+            reply = await self.speaker.chat(client.speaking(original.api), body)
+            if reply.http_status not in NO_SUCH_ROUTE:
+                return reply
+            self._absent_apis.add(original.api)
+        reply = await self.speaker.chat(client, chat_body)
+        reply.why_chat = why_chat or "this server lacks that API"
+        return reply
+
+    async def _with_room_to_think(self, request: Request) -> Request:
+        """Raises the output limit, as far as the context allows."""
+        prompt_tokens = await self.count_tokens(request) or round(ESTIMATE_MARGIN * request_tokens(request))
+        room_tokens = self.context - prompt_tokens - self.facts.output_margin_tokens - 1
+        wanted_tokens = min(request.max_tokens + THINKING_TOKENS, room_tokens)
+        return replace(request, max_tokens=max(request.max_tokens, wanted_tokens))
 
     async def script_tokens(self, request: Request, script: ScriptedReply | None) -> ScriptTokens | None:
         """Gives None where the scripted reply cannot be put into this server's cache."""
@@ -168,6 +208,17 @@ class Server(ABC):
     async def count_tokens(self, request: Request) -> int | None:
         tokens = await self.tokens(request)
         return None if tokens is None else len(tokens)
+
+
+def _without_nulls(body: Json) -> Json:
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def combined_salt(arm_salt: str, own_salt: object) -> str:
+    """Keeps requests apart if either salt differs. It is a hash, since servers limit a salt's length."""
+    if not own_salt:
+        return arm_salt
+    return hashlib.sha256(f"{arm_salt} {own_salt!a}".encode()).hexdigest()[:32]
 
 
 def new_nonce() -> str:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -11,9 +12,11 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from prefixbench.core.console import say
 from prefixbench.core.messages import Json
 from prefixbench.core.requests import Api, Reply
 from prefixbench.wire.apis import APIS
+from prefixbench.wire.rate_limits import RateLimitWaits
 from prefixbench.wire.reader import error_text
 from prefixbench.wire.stream import Stream
 
@@ -44,7 +47,11 @@ async def _start_clock(_: aiohttp.ClientSession, trace: SimpleNamespace, __: obj
 
 
 class Client:
-    def __init__(self, url: str, timeout_s: float, api_key: str | None = None) -> None:
+    def __init__(self, url: str, timeout_s: float, api_key: str | None = None, waits_out_limits: bool = False) -> None:
+        """With `waits_out_limits`, a request that gets HTTP 429 is sent again, for up to `timeout_s`."""
+        self._patience_s = timeout_s if waits_out_limits else 0.0
+        self._has_said_limit = False
+        self._default_api: Api = "chat"
         self.root = url.removesuffix("/v1")
         has_version = any(part[:1] == "v" and part[1:2].isdigit() for part in URL(url).parts)
         self.api = url if has_version else f"{url}/v1"
@@ -70,13 +77,46 @@ class Client:
         twin._headers, twin._abandon = headers, abandon
         return twin
 
+    def speaking(self, api: Api) -> Self:
+        """The same connections, for a request that is written in another API."""
+        twin = copy.copy(self)
+        twin._default_api = api
+        return twin
+
     async def close(self) -> None:
         await self._session.close()
 
-    async def chat(self, body: Json, reuse_connection: bool = True, api: Api = "chat") -> Reply:
-        """Sends a body that is written in `api`. A server's fault is never raised: it is the reply's `error`."""
+    async def chat(self, body: Json, reuse_connection: bool = True, api: Api | None = None) -> Reply:
+        """Sends a body that is written in `api`. A server's fault is never raised: it is the reply's `error`.
+
+        After a rate limit, the reply's times are those of the last try.
+        """
+        waits, began_at = RateLimitWaits(self._patience_s), time.perf_counter()
+        while True:
+            tried_at = time.perf_counter()
+            reply = await self._try_chat(body, reuse_connection, api or self._default_api)
+            reply.rate_limits = waits.count
+            reply.rate_limit_s = tried_at - began_at if waits.count else 0.0
+            if reply.http_status != HTTPStatus.TOO_MANY_REQUESTS or not self._patience_s:
+                return reply
+            self._say_limit()
+            if not await waits.wait(reply.extras.get("retry_after"), self._abandon):
+                reply.rate_limits += 1
+                if self._abandon and self._abandon():
+                    return Reply(abandoned=True, rate_limits=reply.rate_limits, api=reply.api)
+                reply.error = f"the rate limit outlasts server.timeout_s ({self._patience_s:g} s): {reply.error}"
+                reply.server_lost = True
+                return reply
+
+    def _say_limit(self) -> None:
+        if not self._has_said_limit:
+            say("The server limits the rate of requests (HTTP 429), so they wait and are sent again")
+        self._has_said_limit = True
+
+    async def _try_chat(self, body: Json, reuse_connection: bool, api: Api) -> Reply:
         stream = Stream(api)
         reply = stream.reply
+        reply.api = api
         headers = {**APIS[api].headers, **self._headers}
         if not reuse_connection:
             headers["Connection"] = "close"
@@ -111,6 +151,7 @@ class Client:
         ):
             if response.status != 200:
                 stream.reply.http_status = response.status
+                stream.reply.extras["retry_after"] = response.headers.get("Retry-After")
                 stream.reply.error = f"HTTP {response.status}: {error_text(_decode(await response.read()))}"
                 return
             if response.content_type == "application/json" and not body.get("stream"):
@@ -128,16 +169,20 @@ class Client:
 
     async def call(self, path: str, body: Json | None = None) -> Any:
         """An untimed GET, or a POST of `body`. Gives the JSON or text of a 200, else None."""
+        waits = RateLimitWaits(self._patience_s)
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                path if "://" in path else self.root + path,
-                data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
-                timeout=CONTROL_TIMEOUT,
-                allow_redirects=False,
-            ) as response:
-                data = await response.read()
-                return _decode(data) if response.status == 200 else None
+            while True:
+                async with self._session.request(
+                    "GET" if body is None else "POST",
+                    path if "://" in path else self.root + path,
+                    data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
+                    timeout=CONTROL_TIMEOUT,
+                    allow_redirects=False,
+                ) as response:
+                    data = await response.read()
+                is_limited = response.status == HTTPStatus.TOO_MANY_REQUESTS
+                if not is_limited or not await waits.wait(response.headers.get("Retry-After")):
+                    return _decode(data) if response.status == 200 else None
         except (aiohttp.ClientError, TimeoutError):
             return None
 

@@ -38,6 +38,7 @@ FACTS = Facts(
     reads_gguf=True,
     dialect=Dialect(reads_reasoning_key=False, missing_description=""),
     api_rules=API_RULES,
+    other_apis={"responses": ("id_slot", "cache_prompt", "ignore_eos", "tool_choice"), "messages": ()},
     fixes_length=True,
     may_truncate=False,
     takes_token_ids=True,

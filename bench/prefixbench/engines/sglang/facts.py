@@ -40,6 +40,7 @@ FACTS = Facts(
         uses_transformers=True,
     ),
     api_rules=API_RULES,
+    other_apis={"responses": ("cache_salt",), "messages": ("cache_salt",)},
     fixes_length=True,
     may_truncate=False,
     takes_token_ids=True,

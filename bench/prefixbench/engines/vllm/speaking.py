@@ -13,6 +13,17 @@ from prefixbench.wire.client import Client
 
 
 class VllmSpeaker(Speaker):
+    _parses_tool_calls = True
+
+    def adapt(self, refusal: str) -> str | None:
+        if "--enable-auto-tool-choice" in refusal and self._parses_tool_calls:
+            self._parses_tool_calls = False
+            return (
+                "The server has no tool parser, so requests say tool_choice: none, which leaves the tools in the "
+                "prompt. An agent needs --enable-auto-tool-choice and --tool-call-parser."
+            )
+        return super().adapt(refusal)
+
     async def inspect(self, client: Client, listing: Json) -> Resolved:
         samples = metrics.parse(await client.call("/metrics"))
         cache = next((sample.labels for sample in samples if sample.name == "vllm:cache_config_info"), {})
@@ -39,6 +50,8 @@ class VllmSpeaker(Speaker):
 
     def body(self, request: Request) -> Json:
         body = super().body(request)
+        if request.tools and not self._parses_tool_calls:
+            body["tool_choice"] = "none"
         if request.max_tokens > 1:
             body["return_token_ids"] = True  # a chunk for each token, even when the tool parser holds it back
         return body

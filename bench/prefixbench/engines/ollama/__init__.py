@@ -1,0 +1,1 @@
+"""Ollama. It can only be attached to."""

@@ -1,0 +1,16 @@
+"""What is known of Ollama without starting it."""
+
+from prefixbench.engines.facts import Facts, Fixes
+
+FACTS = Facts(
+    name="ollama",
+    greeting="Ollama is running",
+    obeys_salt=False,
+    fixes=Fixes(
+        counts="Ollama 0.24 has no setting for them, so try a newer release",
+        context="raise OLLAMA_CONTEXT_LENGTH, or num_ctx in the Modelfile",
+        tools="use a model whose TEMPLATE renders .Tools",
+        checkpoints="use llama.cpp's own server, where --ctx-checkpoints sets how many states are kept",
+        slots="Raise OLLAMA_NUM_PARALLEL, so that each conversation has a slot of its own.",
+    ),
+)
