@@ -151,5 +151,7 @@ def test_a_whole_run_agrees_with_the_servers_counters(engine, tmp_path):
     assert set(rows.status) == {"ok"}
     assert rows.cache_pct["correct caching=true concurrency=1"] > 60
     assert rows.cache_pct[~rows["server.caching"]].max() < 0.5
+    serial = result.requests[result.requests.arm == "correct caching=true concurrency=1"]
+    assert set(serial.credit_tokens) == {0}  # each scripted reply was left in the cache
     if engine in ("llamacpp", "vllm", "sglang"):
         assert rows.counters_agree.all()

@@ -25,11 +25,17 @@ def check_server(config: ServerConfig, launching: bool = True) -> None:
         _check_attached(config)
         return
     setup = Setup(config)
+    if not launching:
+        setup.check()
+        return
+    if config.device not in (None, hardware.device()):
+        raise UserError(f"server.device is {config.device}, and this machine's is {hardware.device()}: remove it.")
+    launcher = launcher_of(setup)
+    # These two come first, as a look at a GGUF model downloads it.
+    launcher.check_machine()
+    launcher.check_memory()
     setup.check()
-    if launching:
-        if config.device not in (None, hardware.device()):
-            raise UserError(f"server.device is {config.device}, and this machine's is {hardware.device()}: remove it.")
-        launcher_of(setup).check()
+    launcher.check()
 
 
 def _check_attached(config: ServerConfig) -> None:

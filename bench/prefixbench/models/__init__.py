@@ -13,6 +13,7 @@ from prefixbench.core.errors import UserError
 from prefixbench.core.files import cached_folder
 from prefixbench.core.messages import Json
 from prefixbench.models import gguf_tokenizer, hub
+from prefixbench.models.defaults import largest_fitting
 from prefixbench.models.gguf_file import GgufFile, read_gguf
 from prefixbench.models.shape import SHAPE_ERRORS, Kind, ModelShape
 from prefixbench.models.shape_config import has_window_or_state, shape_of_config
@@ -22,9 +23,8 @@ Quantization = Literal["f32", "f16", "q8_0", "q4_0"]
 WEIGHTLESS = "weightless"
 WEIGHTLESS_MODELS = (WEIGHTLESS, "weightless-window", "weightless-recurrent")
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Apache-2.0, a native tool template, a 262,144-token context, plain attention, and 8 GB in bfloat16.
-ACCELERATOR_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
-ACCELERATOR_GGUF = "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q8_0"
+ACCELERATOR_MODEL = largest_fitting(False, None).name
+ACCELERATOR_GGUF = largest_fitting(True, None).name
 OUR_TEMPLATE = Path(__file__).with_name("chatml_tools.jinja")
 _SMALL_FILES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
 
@@ -150,10 +150,17 @@ def is_weightless(name: str | None) -> bool:
 
 
 def default_model(reads_gguf: bool, device: str | None = None) -> str:
-    """Names the model for a device, which by default is this machine's."""
+    """Names the model for a kind of device, which by default is this machine's. It assumes ample memory."""
     if (device or hardware.device()) == "cpu":
         return CPU_MODEL
     return ACCELERATOR_GGUF if reads_gguf else ACCELERATOR_MODEL
+
+
+def fitting_model(reads_gguf: bool, device: str) -> str:
+    """Names the default model for a launch on this machine, whose GPU may be small."""
+    if device == "cpu":
+        return CPU_MODEL
+    return largest_fitting(reads_gguf, hardware.accelerator_bytes()).name
 
 
 @cache

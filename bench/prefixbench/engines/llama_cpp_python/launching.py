@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
 from prefixbench.core.ports import LOOPBACK
+from prefixbench.engines import memory, requirements
 from prefixbench.engines.command import Command
 from prefixbench.engines.install import installed_python, package_version, pins, python_env
 from prefixbench.engines.launching import Launcher, Reset
 from prefixbench.engines.llama_cpp_python import settings
-from prefixbench.engines.llamacpp.launching import note_instruction_sets
+from prefixbench.engines.llamacpp.launching import WORKING_BYTES, note_instruction_sets
 from prefixbench.engines.resolved import Resolved
 
 GPU_BUILD = {"cuda": "-DGGML_CUDA=on", "metal": "-DGGML_METAL=on"}
@@ -19,6 +21,32 @@ GPU_BUILD = {"cuda": "-DGGML_CUDA=on", "metal": "-DGGML_METAL=on"}
 
 class LlamaCppPythonLauncher(Launcher):
     ready_path = "/v1/models"
+    memory_flags = ("--n_gpu_layers", "--n_ctx", "--type_k", "--type_v", "--offload_kqv")
+
+    @cached_property
+    def own_python(self) -> Path | None:
+        return None if self.setup.config.package else installed_python("llama_cpp")
+
+    def check_machine(self) -> None:
+        name = self.setup.facts.name
+        if self.own_python:
+            requirements.require_version(self.own_python, name, "0.3", name)
+        elif not self.setup.config.package:
+            requirements.require_compiler("Building llama-cpp-python", "CXX", "g++", "c++", "clang++")
+            if self.setup.device == "cuda" and not hardware.has_cuda_toolkit():
+                raise UserError(
+                    "Building llama-cpp-python for a GPU needs nvcc: install the CUDA toolkit, or use llamacpp."
+                )
+
+    def room_bytes(self) -> int | None:
+        gpus = max(1, len(memory.own_cards(self.setup)))  # it spreads over all that it sees
+        free_bytes = memory.free_bytes(self.setup, gpus)
+        return None if free_bytes is None else free_bytes - gpus * WORKING_BYTES
+
+    def check_memory(self) -> None:
+        # Its saved states, which server.cache_tokens sizes, are not on a GPU.
+        if self.setup.device != "cuda" or not self.setup.config.cache_tokens:
+            super().check_memory()
 
     def check(self) -> None:
         if self.setup.model.is_gguf and self.setup.config.chat_template:
@@ -26,9 +54,10 @@ class LlamaCppPythonLauncher(Launcher):
 
     @cached_property
     def python(self) -> Path:
-        own = None if self.setup.config.package else installed_python("llama_cpp")
-        requirements = [self.setup.config.package] if self.setup.config.package else pins(self.setup.facts.name)
-        return own or python_env(self.setup.facts.name, requirements, cmake_args=GPU_BUILD.get(self.setup.device))
+        packages = [self.setup.config.package] if self.setup.config.package else pins(self.setup.facts.name)
+        return self.own_python or python_env(
+            self.setup.facts.name, packages, cmake_args=GPU_BUILD.get(self.setup.device)
+        )
 
     @property
     def _saved_tokens(self) -> int:

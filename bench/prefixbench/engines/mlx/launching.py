@@ -5,29 +5,62 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from prefixbench.core import hardware
 from prefixbench.core.console import say
-from prefixbench.core.errors import RunError
+from prefixbench.core.errors import RunError, UserError
 from prefixbench.core.files import cached_folder
 from prefixbench.core.messages import user
 from prefixbench.core.ports import LOOPBACK
 from prefixbench.core.requests import Request
+from prefixbench.engines import memory, requirements
 from prefixbench.engines.command import Command, flags
 from prefixbench.engines.install import conda_prefix, installed_python, package_version, pins, python_env
 from prefixbench.engines.launching import Launcher
 from prefixbench.engines.resolved import Resolved
 from prefixbench.engines.speaking import Speaker
+from prefixbench.models.defaults import GIB
 from prefixbench.wire.client import Client
 
 DEFAULT_ENTRIES = 10
 UNLIMITED_ENTRIES = 100_000
+WORKING_BYTES = int(1.5 * GIB)  # activations of a prefill
 
 
 class MlxLauncher(Launcher):
+    memory_flags = ("--prompt-cache-bytes",)
+
+    @cached_property
+    def own_python(self) -> Path | None:
+        return None if self.setup.config.package else installed_python("mlx_lm", "mlx_lm.server")
+
+    def check_machine(self) -> None:
+        if self.own_python:
+            requirements.require_version(self.own_python, "mlx-lm", "0.32", "mlx")
+        if self.setup.device == "cuda":
+            raise UserError(
+                "MLX is not launched on an NVIDIA GPU: use another engine, or set CUDA_VISIBLE_DEVICES=-1 to measure "
+                "the CPU."
+            )
+
+    def room_bytes(self) -> int | None:
+        free_bytes = memory.free_bytes(self.setup) or hardware.memory_bytes() // 2 // self.setup.replicas
+        return free_bytes - WORKING_BYTES
+
+    @property
+    def _cache_bytes(self) -> int | None:
+        """Without a limit it would keep ten whole conversations, whatever their size."""
+        capacity, value_bytes = self.setup.config.cache_tokens, 4 if self._precision == "float32" else 2
+        if capacity:
+            return capacity * self.setup.model.kv_bytes_per_token(value_bytes)
+        demand, room_bytes = memory.demand_of(self.setup), self.room_bytes()
+        if not demand or not room_bytes:
+            return None
+        return max(room_bytes - demand.weight_bytes, demand.cache_bytes(demand.context) * value_bytes // 2)
+
     @cached_property
     def python(self) -> Path:
-        own = None if self.setup.config.package else installed_python("mlx_lm", "mlx_lm.server")
-        requirements = [self.setup.config.package, *pins("mlx")[1:]] if self.setup.config.package else pins("mlx")
-        return own or python_env("mlx", requirements)
+        packages = [self.setup.config.package, *pins("mlx")[1:]] if self.setup.config.package else pins("mlx")
+        return self.own_python or python_env("mlx", packages)
 
     @property
     def _precision(self) -> str | None:
@@ -59,13 +92,12 @@ class MlxLauncher(Launcher):
         return UNLIMITED_ENTRIES if self.setup.config.cache_tokens else DEFAULT_ENTRIES
 
     def arguments(self, port: int) -> list[str]:
-        capacity, value_bytes = self.setup.config.cache_tokens, 4 if self._precision == "float32" else 2
         return flags(
             model=self._weights(),
             host=LOOPBACK,
             port=port,
             prompt_cache_size=self._entries,
-            prompt_cache_bytes=capacity and capacity * self.setup.model.kv_bytes_per_token(value_bytes),
+            prompt_cache_bytes=self._cache_bytes,
             decode_concurrency=self.setup.config.slots,
             chat_template=self.setup.template_file and self.setup.template,
         )
@@ -92,7 +124,7 @@ class MlxLauncher(Launcher):
             slots=self.setup.config.slots,
             caching=self.setup.config.caching,
             precision=self._precision,
-            details={"cache_entries": self._entries},
+            details={"cache_entries": self._entries, "cache_bytes": self._cache_bytes},
         )
 
 

@@ -1,0 +1,113 @@
+"""Whether a model and its cache fit a GPU or a Mac, by arithmetic."""
+
+import math
+from dataclasses import dataclass
+
+from prefixbench.core import hardware
+from prefixbench.core.errors import UserError
+from prefixbench.engines.setup import DEFAULT_CONTEXT, Setup
+from prefixbench.models import fitting_model
+from prefixbench.models.defaults import GIB, known_shape
+from prefixbench.models.shape import ModelShape
+
+CONTEXT_STEP_TOKENS = 1024
+VALUE_BYTES = 2
+GGUF_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q4_0": 4.5}
+
+
+def own_gpu_ids(setup: Setup) -> list[str]:
+    """Replicas divide the GPUs among them, or share them if there are too few."""
+    ids = hardware.gpu_ids()
+    if not ids:
+        return []
+    each = max(1, len(ids) // setup.replicas)
+    first = setup.replica * each % len(ids)
+    return ids[first : first + each]
+
+
+def own_cards(setup: Setup) -> list[hardware.Card]:
+    return [card for card in map(hardware.card, own_gpu_ids(setup)) if card]
+
+
+def sharers(setup: Setup) -> int:
+    """Gives the number of replicas on one device."""
+    devices = len(hardware.gpu_ids()) if setup.device == "cuda" else 1
+    return math.ceil(setup.replicas / max(1, devices))
+
+
+def free_bytes(setup: Setup, gpus: int = 1) -> int | None:
+    """Gives one replica's memory, on so many of its GPUs or on a Mac. It is None where that is unknown."""
+    if setup.device == "metal":
+        return hardware.metal_bytes() // sharers(setup)
+    cards = own_cards(setup)[:gpus] if setup.device == "cuda" else []
+    return sum(card.free_bytes for card in cards) // sharers(setup) if cards else None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a launch asks of memory."""
+
+    model: str
+    shape: ModelShape
+    weight_bytes: int
+    context: int
+    sequences: int  # that each have a whole context set aside
+    sets_cache: bool  # server.cache_tokens decides the size
+
+    def cache_bytes(self, context: int) -> int:
+        shape = self.shape
+        window_bytes = min(context, shape.window_tokens) * shape.window_bytes_per_token(VALUE_BYTES)
+        return self.sequences * (context * shape.full_bytes_per_token(VALUE_BYTES) + window_bytes + shape.state_bytes)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes(self.context)
+
+
+def demand_of(setup: Setup) -> Demand | None:
+    """Fetches nothing for a default model. Gives None for a model whose sizes cannot be read."""
+    config = setup.config
+    name = config.model or fitting_model(setup.facts.reads_gguf, setup.device)
+    shape = known_shape(name)
+    if shape:
+        context, weight_bytes = config.context or DEFAULT_CONTEXT[setup.device], shape.weight_bytes
+    else:
+        model, context = setup.model, setup.context
+        try:
+            shape = model.shape
+        except UserError:
+            return None
+        weight_bytes = shape.weight_bytes
+        if setup.facts.reads_gguf and not model.is_gguf and shape.parameters:
+            weight_bytes = int(shape.parameters * GGUF_BITS[config.quantization] / 8)
+    if not weight_bytes:
+        return None
+    if config.cache_tokens:
+        return Demand(name, shape, weight_bytes, config.cache_tokens, 1, sets_cache=True)
+    sequences = (config.slots or 1) if setup.facts.has_slots else 1
+    return Demand(name, shape, weight_bytes, context, sequences, sets_cache=False)
+
+
+def require_fit(setup: Setup, demand: Demand, room_bytes: int) -> None:
+    """`room_bytes` is what the engine can give to the weights and the cache."""
+    if demand.total_bytes <= room_bytes:
+        return
+    sizes = range(CONTEXT_STEP_TOKENS, demand.context, CONTEXT_STEP_TOKENS)
+    fitting = [size for size in sizes if demand.weight_bytes + demand.cache_bytes(size) <= room_bytes]
+    fixes = ["choose a smaller or quantised --model"]
+    if fitting:
+        fixes.insert(0, f"set server.{'cache_tokens' if demand.sets_cache else 'context'} to {fitting[-1]} or less")
+    if demand.sequences > 1:
+        fixes.append("lower server.slots and load.concurrency")
+    if not setup.facts.reads_gguf and len(own_cards(setup)) > 1:
+        fixes.append("use more GPUs with --tensor-parallel-size in server.args")
+    if sharers(setup) > 1:
+        fixes.append("lower server.replicas")
+    if any(card.free_bytes < card.total_bytes - GIB for card in own_cards(setup)):
+        fixes.append("stop the other programs on the GPU")
+    tokens = f"{demand.sequences} × {demand.context:,}" if demand.sequences > 1 else f"{demand.context:,}"
+    raise UserError(
+        f"{demand.model} needs about {demand.weight_bytes / GIB:.1f} GiB for its weights and "
+        f"{demand.cache_bytes(demand.context) / GIB:.1f} GiB for {tokens} tokens, and {setup.facts.name} has "
+        f"{max(0, room_bytes) / GIB:.1f} GiB for both here: {', or '.join(fixes)}."
+    )
