@@ -125,7 +125,7 @@ def assert_fits(engine, given, machine, size):
     *_, weights_gib, cache_gib = MODELS[size]
     if engine in ("llamacpp", "llama-cpp-python"):
         weights_gib *= 8.5 / 16
-    free_gib = (machine.gpu_mib - machine.used_mib) / 1024 or machine.mac_gib * 0.75
+    free_gib = machine.mac_gib * 0.75 or (machine.gpu_mib - machine.used_mib) / 1024
     assert given.number("--ctx-size", "--max-model-len", "--context-length", "--n_ctx") in (32_768, None)
     assert weights_gib + cache_gib + 1 < free_gib
     if engine == "vllm":
@@ -133,7 +133,7 @@ def assert_fits(engine, given, machine, size):
         assert weights_gib + cache_gib + 1.5 < claimed_gib < free_gib - 0.5
     if engine == "sglang":
         share = given.number("--mem-fraction-static")
-        pool_gib = share * (free_gib - 0.6) if share else free_gib - 9
+        pool_gib = share * (free_gib - 0.6) if share else free_gib - (5.6 if free_gib < 20 else 9.1)
         assert weights_gib + cache_gib < pool_gib < free_gib - 2
     if engine == "mlx":
         assert cache_gib < given.number("--prompt-cache-bytes") / GIB < free_gib - weights_gib - 1

@@ -21,8 +21,8 @@ class Fixes:
     """The engine's own settings that mend each kind of loss."""
 
     counts: str = (
-        "it may have no way to; if it is a gateway, vLLM behind it needs --enable-prompt-tokens-details, "
-        "and SGLang --enable-cache-report"
+        "look for a setting that reports them (behind a gateway, vLLM needs --enable-prompt-tokens-details, "
+        "and SGLang --enable-cache-report)"
     )
     context: str = "raise its context"
     tools: str = "give it a chat template that renders tools"

@@ -8,7 +8,7 @@ from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
 from prefixbench.engines.facts import facts_of
 from prefixbench.engines.user_flags import UserFlags
-from prefixbench.models import OUR_TEMPLATE, Model, default_model, find_model, template_file
+from prefixbench.models import OUR_TEMPLATE, Model, find_model, fitting_model, template_file
 from prefixbench.models.prompter import Prompter
 
 DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 32_768, "metal": 32_768}
@@ -26,7 +26,7 @@ class Setup:
 
     @cached_property
     def model(self) -> Model:
-        return find_model(self.config.model or default_model(self.facts.reads_gguf, self.device))
+        return find_model(self.config.model or fitting_model(self.facts.reads_gguf, self.device))
 
     @cached_property
     def template_file(self) -> Path | None:
