@@ -58,18 +58,8 @@ class Checks:
         system = system_message(f"{word} {writer.hex(8)}. {writer.prose(self._probe_tokens)}")
         return Request([system, user(writer.sentence())], [tool] if self.renders_tools is not False else [])
 
-    async def _send_adapting(self, request: Request) -> Reply:
-        """Sends a request again for as long as the server's refusals say what to change."""
-        while True:
-            reply = await self.server.send(request)
-            is_refused = reply.http_status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-            note = self.server.speaker.adapt(reply.error or "") if is_refused else None
-            if not note:
-                return reply
-            self.notes.append(note)
-
     async def _send(self, request: Request) -> Reply:
-        return self._succeeded(await self._send_adapting(request))
+        return self._succeeded(await self.server.send_adapting(request))
 
     def _succeeded(self, reply: Reply) -> Reply:
         if reply.error:
@@ -138,7 +128,7 @@ class Checks:
     async def _check_tools(self) -> None:
         probe = self._fresh_probe()
         without = await self._send(replace(probe, tools=()))
-        with_tools = await self._send_adapting(probe)
+        with_tools = await self.server.send_adapting(probe)
         if with_tools.server_lost or with_tools.http_status in PASSING_FAULTS:
             self._succeeded(with_tools)  # such a fault says nothing about tools
         if with_tools.error:

@@ -149,6 +149,16 @@ class Server(ABC):
             reply.error = f"the server made {made} of {wanted} output tokens: its context or cache is too small"
         return reply
 
+    async def send_adapting(self, request: Request) -> Reply:
+        """Sends a test request again for as long as the server's refusals say what to change in all requests."""
+        while True:
+            reply = await self.send(request)
+            is_refused = reply.http_status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+            note = self.speaker.adapt(reply.error or "") if is_refused else None
+            if not note:
+                return reply
+            self.resolved.notes.append(note)
+
     async def _send_original(self, client: Client, original: Original, request: Request, chat_body: Json) -> Reply:
         """Falls back on the chat form, and then notes the reason in the reply."""
         why_chat = obstacle(original, request, chat_body, self.facts)
