@@ -242,7 +242,7 @@ def test_the_gate_and_the_json_form(tmp_path, cli):
     result = cli("explain", "bad", "--fail-under", 90, "--format", "json")
     assert result.returncode == 1
     assert json.loads(result.stdout)["findings"][0]["cause"] == "volatile_value"
-    assert "'It is 10:02." in cli("explain", "bad").stdout
+    assert "'It is 10:«02»." in cli("explain", "bad").stdout
 
 
 def server_causes(result):

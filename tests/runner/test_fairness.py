@@ -101,7 +101,7 @@ def test_server_settings_are_compared_beside_strategies(tmp_path):
     report = run_report(simulate(tmp_path, config))
     row = next(row.fields() for row in report.rows if row.arm == "correct caching=false")
     assert (row["baseline"], row["verdict"]) == ("correct caching=true", "more tokens")
-    assert "caching=false prefills" in report.verdicts[0]
+    assert "Setting server.caching=false makes the server compute" in report.verdicts[0]
 
 
 def test_a_collapse_in_one_repeat_is_not_called_harmless(tmp_path):
@@ -110,7 +110,9 @@ def test_a_collapse_in_one_repeat_is_not_called_harmless(tmp_path):
         "load": {"one_at_a_time": True},
     }
     config |= {"workload": {"conversations": 6, "turns": 7, "result_tokens": 90}, "sweep": {"load.concurrency": [1, 6]}}
-    assert run_report(simulate(tmp_path, config)).verdicts[0].startswith("Keep concurrency=1: concurrency=6 prefills")
+    assert (
+        run_report(simulate(tmp_path, config)).verdicts[0].startswith("[simulated] Reuse of the cache collapses at 6")
+    )
 
 
 def test_a_servers_echo_of_a_private_prompt_stays_out_of_the_shareable_files(tmp_path, fake):

@@ -40,7 +40,7 @@ def test_a_clock_costs_at_least_three_times_the_prefill(six_modes):
 
 
 def test_the_folder_is_complete_and_names_no_path(six_modes):
-    assert (six_modes.folder / "figures/overview.png").stat().st_size > 1000
+    assert (six_modes.folder / "figures/overview.svg").stat().st_size > 1000
     for name in ("run.json", "server-1.log", "metrics.jsonl", "report.html"):
         text = (six_modes.folder / name).read_text()
         assert text

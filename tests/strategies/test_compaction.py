@@ -165,7 +165,7 @@ def test_only_the_warm_request_hits_the_cache(engine, tmp_path):
     assert set(result.events.path) == {"scripted"}
     assert set(result.requests.output_tokens[result.requests.kind == "summary"]) == {150}
     assert pd.isna(rows.facts_in_prompt_pct["warm_compaction"])
-    assert run_report(result).tables[0].rows[1][5].startswith("≥")
+    assert run_report(result).tables[0].rows[1][-3].startswith("≥")
 
 
 def test_a_model_that_cannot_summarise_is_never_shown_as_a_warm_success(tmp_path):

@@ -1,10 +1,13 @@
-"""What the commands that take a config share."""
+"""Loads, runs and reports an experiment, for the commands that take a config."""
 
+import gc
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from prefixbench.core.errors import UserError
+from prefixbench.cli.waiting import waiting
+from prefixbench.core.errors import UserError, several
 
 if TYPE_CHECKING:
     from prefixbench.runner.experiment import Experiment
@@ -45,16 +48,31 @@ def measure_and_report(experiment: "Experiment", args: Namespace, mode: "Mode") 
         _print_dry_run(experiment, launching=not (mode.simulated or mode.ray))
         return
     folder = args.out or runner.new_folder(experiment.name)
+    if sys.stderr.isatty():  # a spinner's thread would disturb the timing
+        say(f"Preparing {several(len(experiment.arms), 'arm')} in {folder}")
     try:
         runner.measure(experiment, folder, mode)
     except KeyboardInterrupt:
         say(f"Interrupted. What finished is kept: resume with --out {folder}")
         raise
-    from prefixbench.analysis.arm_summary import Status
-    from prefixbench.report.formats import print_reports
-    from prefixbench.report.html import write_report
+    _report(folder, args)
 
-    written = write_report(folder)
-    print_reports([written], getattr(args, "format", "table"))
-    say(f"\nReport: {folder / 'report.html'}")
-    sys.exit(any(row.status not in (Status.OK, Status.SKIPPED) for row in written.rows))
+
+def _report(folder: Path, args: Namespace) -> NoReturn:
+    """Writes the page, prints the verdict, and exits with 1 if an arm did not finish."""
+    from prefixbench.core.console import say
+
+    gc.collect()  # the memory of the run's conversations can then serve the report
+    with waiting("Writing the report"):
+        from prefixbench.analysis.arm_summary import Status
+        from prefixbench.report.formats import print_brief, print_reports
+        from prefixbench.report.html import write_report
+
+        report = write_report(folder)
+    say(f"Report: {folder / 'report.html'}")
+    form = getattr(args, "format", "table")
+    if form == "table" and args.command != "agent":  # live agents do different work, so only the full tables tell
+        print_brief(report, folder)
+    else:
+        print_reports([report], form)
+    sys.exit(any(arm.status not in (Status.OK, Status.SKIPPED) for arm in report.rows))

@@ -1,178 +1,133 @@
-"""The sentences that open a report: what to use, and what could not be judged."""
+"""A report's answer in plain words: what to use, and what could not be judged."""
 
 from prefixbench.analysis.arm_summary import ArmSummary
+from prefixbench.analysis.stats import LEAST_UNITS
 from prefixbench.analysis.verdict import BETTER, COMPARED, WORSE, Verdict
-from prefixbench.core.errors import several
-from prefixbench.models import is_weightless
+from prefixbench.report.case import MOST_ADVISED_RATIO, Case
+from prefixbench.report.glossary import circumstances
 from prefixbench.report.measure import Measure
+from prefixbench.report.phrases import capitalised, listed
+from prefixbench.report.setting_advice import setting_advice
+from prefixbench.report.strategy_advice import strategy_advice, subject, where
 from prefixbench.results.meta import ServerDescription
 
-CLOSE_RATIO = 1.1  # of arms this near the fastest, the one that keeps most facts is recommended
-MOST_ADVISED_RATIO = 0.98  # a smaller gain is not worth a change
-WHOLE_TEXT_PCT = 99.5
-MOST_NAMES = 3
+WHY_NOT_COMPARED = {
+    Verdict.NO_BASELINE: "the baseline did not finish",
+    Verdict.DIFFERENT_WORK: "the conversations differed",
+    Verdict.CLIENT_TOO_SLOW: "prefixbench itself could not keep up",
+    Verdict.NO_COUNTS: "the server gave no counts",
+}
 
 
-TIME, TOKENS = Measure.TIME, Measure.TOKENS
-AMOUNT = {TIME: "waits {:.3g} s", TOKENS: "prefills {:,.0f} tokens"}
-MULTIPLE = {TIME: "waits {} as long", TOKENS: "prefills {} as much"}
+def answer(case: Case) -> list[str]:
+    """Gives the sentences that answer one case. The first is its headline."""
+    if not case.finished:
+        return ["No arm finished without failures."]
+    findings = strategy_advice(case) + setting_advice(case)
+    if not case.rivals:
+        findings = findings or [_without_rivals(case)]
+    undecided = _undecided(case, is_only_finding=not findings)
+    left_out = _left_out(case)
+    if not findings and any(not arm.is_ok for arm in case.arms):
+        undecided, left_out = left_out, undecided  # "no difference" must not be the headline while an arm is absent
+    return [*_cache_warning(case), *findings, *_older_rules(case), *undecided, *left_out, *_token_findings(case)]
 
 
-def advice(rows: list[ArmSummary], servers: dict[str, ServerDescription]) -> list[str]:
-    """Gives a paragraph for each case. `servers` describes the server of each arm that had one."""
-    cases: dict[str | None, list[ArmSummary]] = {}
-    for row in rows:
-        cases.setdefault(row.case, []).append(row)
-    paragraphs = []
-    for case, own in cases.items():
-        opening = f"{case}: " if case and len(cases) > 1 else ""
-        paragraphs.append(opening + " ".join(_Case(own, servers).sentences()))
-    return paragraphs
+def _cache_is_off(server: ServerDescription) -> bool:
+    never_hits = bool(server.get("reports_cached")) and server.get("hits") is False
+    return server["caching"] is False or never_hits
 
 
-class _Case:
-    def __init__(self, rows: list[ArmSummary], servers: dict[str, ServerDescription]) -> None:
-        self.rows = rows
-        self.by_name = {row.arm: row for row in rows}
-        self.finished = [row for row in rows if row.is_ok]
-        self.rivals = [row for row in rows if row.comparison.verdict != Verdict.BASELINE]
-        self.servers = [servers[row.arm] for row in self.finished if row.arm in servers]
-
-    def sentences(self) -> list[str]:
-        if not self.finished:
-            return ["No arm finished without failures."]
-        measure = self._measure()
-        sentences = [self._cache_warning(), self._finding(measure)]
-        if measure is TIME:
-            sentences.append(self._token_finding())
-        return [sentence for sentence in (*sentences, *self._left_out(measure)) if sentence]
-
-    def _measure(self) -> Measure:
-        """Time decides, unless it says nothing of a real model, or cannot be compared where tokens can."""
-        if all(TOKENS.mean(row) is None for row in self.finished):
-            return TIME
-        if all(TIME.mean(row) is None for row in self.finished):
-            return TOKENS
-        is_measured = self.rows[0].source == "measured"
-        if is_measured and any(is_weightless(server["model"] or "") for server in self.servers):
-            return TOKENS
-        return TOKENS if self._judged(TOKENS) and not self._judged(TIME) else TIME
-
-    def _judged(self, measure: Measure, verdicts: tuple[Verdict, ...] = COMPARED) -> list[ArmSummary]:
-        return [row for row in self.rivals if measure.verdict(row) in verdicts]
-
-    def _cache_warning(self) -> str:
-        if self.servers and all(server.get("caching") is False or _never_hits(server) for server in self.servers):
-            return "Prefix caching is off on this server, so every prompt is computed in full: turn it on first."
-        if self.servers and all(row.tokens.cached_tokens is None for row in self.finished):
-            return "The server reports no cached tokens, so it is not known whether its cache works."
-        return ""
-
-    def _finding(self, measure: Measure) -> str:
-        if not self.rivals:
-            row = self.finished[0]
-            if len(self.rows) > 1 or measure.mean(row) is None:
-                return "No two arms did the same work, so none are compared."
-            amount = AMOUNT[measure].format(measure.mean(row))
-            return f"{row.arm} {amount} per conversation, with no other arm to compare."
-        judged = [row for row in self._judged(measure) if row.comparison.verdict != Verdict.NEVER_ACTED]
-        better = [row for row in self._judged(measure, BETTER) if measure.ratio(row) <= MOST_ADVISED_RATIO]
-        if better:
-            return self._recommendation(better, measure)
-        worse = self._judged(measure, WORSE)
-        if worse:
-            worst = max(worse, key=lambda row: measure.ratio(row))
-            return f"Keep {self._name(self._base(worst), worst)}: {self._multiple(worst, measure)}."
-        if not judged:
-            return ""
-        what = "waiting time" if measure is TIME else "uncached tokens"
-        if any(measure.verdict(row) in BETTER for row in judged):
-            return f"No arm saves more than {1 - MOST_ADVISED_RATIO:.0%} of the {what}."
-        return f"No clear difference in {what} was found for {self._names(judged)}."
-
-    def _recommendation(self, better: list[ArmSummary], measure: Measure) -> str:
-        least_ratio = min(measure.ratio(row) for row in better)
-        close = [row for row in better if measure.ratio(row) <= CLOSE_RATIO * least_ratio]
-        best = max(close, key=lambda row: (row.retention.facts_in_prompt_least_pct or 0, -measure.ratio(row)))
-        base = self._base(best)
-        amount = AMOUNT[measure].format(measure.mean(best))
-        gain = f"{amount} per conversation, {1 - measure.ratio(best):.0%} less than {self._name(base, best)}"
-        sentence = f"Use {self._name(best, base)}:{self._where(best)} it {gain}{_price(best, base)}."
-        worse = self._judged(measure, WORSE)
-        if worse:
-            sentence += f" Worst of all, {self._multiple(max(worse, key=lambda row: measure.ratio(row)), measure)}."
-        return sentence
-
-    def _token_finding(self) -> str:
-        """Names the largest change in tokens that the times were too noisy to show."""
-        unseen = [row for row in self._judged(TOKENS, (*BETTER, *WORSE)) if TIME.verdict(row) not in (*BETTER, *WORSE)]
-        if not unseen:
-            return ""
-        largest = max(unseen, key=lambda row: abs(TOKENS.ratio(row) - 1))
-        return f"By token count, {self._multiple(largest, TOKENS)}."
-
-    def _left_out(self, measure: Measure) -> list[str]:
-        """No arm may pass for harmless because it was not compared."""
-        by_reason: dict[Verdict, list[ArmSummary]] = {}
-        for row in self.rivals:
-            reason = row.comparison.verdict if row.comparison.verdict == Verdict.NEVER_ACTED else measure.verdict(row)
-            if reason not in COMPARED:
-                by_reason.setdefault(reason, []).append(row)
-        sentences = []
-        for reason, rows in by_reason.items():
-            if reason == Verdict.NEVER_ACTED:
-                sentences.append(f"{self._names(rows)} never acted on this workload, so this run does not test that.")
-            elif reason == Verdict.TOO_FEW:
-                unit = rows[0].comparison.unit
-                sentences.append(f"There are too few {unit}s to compare {self._names(rows)}: at least 3 are needed.")
-            else:
-                sentences.append(f"Not compared: {self._names(rows)} ({reason}).")
-        return sentences
-
-    def _base(self, row: ArmSummary) -> ArmSummary:
-        return self.by_name[row.baseline]
-
-    def _name(self, row: ArmSummary, other: ArmSummary) -> str:
-        """Names an arm by what sets it apart from the other: its strategy, or else its settings."""
-        return row.label if row.label != other.label else _settings(row)
-
-    def _names(self, rows: list[ArmSummary]) -> str:
-        names = list(dict.fromkeys(self._name(row, self._base(row)) or row.arm for row in rows))
-        if len(names) > MOST_NAMES:
-            return several(len(rows), "arm")
-        return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
-
-    def _where(self, row: ArmSummary) -> str:
-        return f" at {_settings(row)}" if _settings(row) and row.label != self._base(row).label else ""
-
-    def _multiple(self, row: ArmSummary, measure: Measure) -> str:
-        ratio = measure.ratio(row)
-        factor = f"{ratio:.1f} times" if ratio >= 2 else f"{ratio:.2f} times"
-        return f"{self._name(row, self._base(row))}{self._where(row)} {MULTIPLE[measure].format(factor)}"
+def _cache_warning(case: Case) -> list[str]:
+    if not case.servers:
+        return []
+    if all(map(_cache_is_off, case.servers)):
+        return ["Prefix caching is off on this server, so every prompt is computed in full: turn it on first."]
+    if all(arm.tokens.cached_tokens is None for arm in case.finished):
+        return ["The server reports no cached tokens, so it is not known whether its cache works."]
+    return []
 
 
-def _settings(row: ArmSummary) -> str:
-    return row.group.removeprefix(row.case or "").strip()
+def _older_rules(case: Case) -> list[str]:
+    arms = [arm for arm in case.rivals if case.gains_by_older_rules(arm)]
+    if not arms:
+        return []
+    return [
+        f"{_names(case, arms)} seems to save tokens only because this run was measured by older rules, "
+        "which charged for replies that a live server holds."
+    ]
 
 
-def _never_hits(server: ServerDescription) -> bool:
-    return bool(server.get("reports_cached")) and server.get("hits") is False
+def _without_rivals(case: Case) -> str:
+    arm = case.finished[0]
+    if len(case.arms) > 1:
+        return "No two arms did the same work, so none are compared."
+    if case.measure.mean(arm) is None:
+        return "There is only one arm, so nothing is compared."
+    amount = case.measure.amount(arm)
+    cost = f"you wait {amount}" if case.measure is Measure.TIME else f"the server computes {amount}"
+    return f"With {subject(arm)}, {cost} per conversation. There is no other arm to compare."
 
 
-def _price(row: ArmSummary, base: ArmSummary) -> str:
-    """Says what the gain costs in facts and text, and in the server's work."""
-    kept = []
-    if (row.retention.facts_in_prompt or 0) < row.retention.facts:
-        least = "at least " if row.retention.facts_in_prompt_pct is None else ""
-        kept.append(f"{least}{row.retention.facts_in_prompt:,} of {several(row.retention.facts, 'fact')}")
-    if row.retention.text_kept_pct is not None and row.retention.text_kept_pct < WHOLE_TEXT_PCT:
-        kept.append(f"{row.retention.text_kept_pct:.0f}% of the text")
-    words = ""
-    if kept:
-        words = f"; its prompt keeps {' and '.join(kept)}"
-    elif row.retention.text_kept_pct is not None:
-        words = ", and forgets nothing"
-    work, base_work = row.tokens.uncached_tokens, base.tokens.uncached_tokens
-    if work and base_work and work > 1.1 * base_work:
-        words += f"; the server prefills {work / base_work - 1:.0%} more"
-    return words
+def _names(case: Case, arms: list[ArmSummary]) -> str:
+    """Names a strategy alone where all of its arms are meant."""
+    names = []
+    for arm in arms:
+        is_whole = all(other in arms for other in case.arms if other.label == arm.label)
+        names.append(arm.label if is_whole else arm.arm)
+    return listed(names)
+
+
+def _undecided(case: Case, is_only_finding: bool) -> list[str]:
+    """Says where a comparison was made and found nothing. Beside other findings, only open questions are named."""
+    unclear = [arm for arm in case.rivals if case.verdict(arm) == Verdict.UNCLEAR]
+    what = case.measure.value
+    strategies = [arm for arm in unclear if not case.changed_settings(arm)]
+    if not is_only_finding:
+        return [f"No clear difference in {what}: {_names(case, strategies)}."] if strategies else []
+    if any(case.verdict(arm) in BETTER and not case.gains_by_older_rules(arm) for arm in case.rivals):
+        return [f"Nothing that was compared clearly saves more than {1 - MOST_ADVISED_RATIO:.0%} of the {what}."]
+    if unclear:
+        return [f"This run shows no clear difference in {what} for {_names(case, strategies or unclear)}."]
+    same = [arm for arm in case.rivals if case.verdict(arm) == Verdict.SAME_TOKENS]
+    if same:
+        return [f"The server computes as many tokens for {_names(case, same)} as for {case.base(same[0]).arm}."]
+    return []
+
+
+def _left_out(case: Case) -> list[str]:
+    """No arm may pass for harmless because it was not compared."""
+    by_reason: dict[Verdict, list[ArmSummary]] = {}
+    for arm in case.rivals:
+        if case.verdict(arm) not in COMPARED:
+            by_reason.setdefault(case.verdict(arm), []).append(arm)
+    sentences = []
+    for reason, arms in by_reason.items():
+        names = _names(case, arms)
+        if reason == Verdict.NEVER_ACTED:
+            sentences.append(f"{names} never acted on this workload, so this run does not test that.")
+        elif reason == Verdict.TOO_FEW:
+            unit = arms[0].comparison.unit
+            sentences.append(f"There are too few {unit}s to compare {names}: at least {LEAST_UNITS} are needed.")
+        else:
+            sentences.append(f"Not compared: {names} ({WHY_NOT_COMPARED.get(reason, reason)}).")
+    return sentences
+
+
+def _token_findings(case: Case) -> list[str]:
+    """Names the largest saving and the largest loss of tokens that the times were too noisy to show."""
+    if case.measure is not Measure.TIME:
+        return []
+    tokens = Measure.TOKENS
+    unseen = [arm for arm in case.rivals if case.verdict(arm) not in (*BETTER, *WORSE)]
+    unseen = [arm for arm in unseen if not case.gains_by_older_rules(arm)]
+    fewer = [arm for arm in unseen if tokens.verdict(arm) in BETTER and tokens.ratio(arm) <= MOST_ADVISED_RATIO]
+    more = [arm for arm in unseen if tokens.verdict(arm) in WORSE]
+    extremes = [min(fewer, key=tokens.ratio, default=None), max(more, key=tokens.ratio, default=None)]
+    sentences: list[str] = []
+    for arm in filter(None, extremes):
+        changed = case.changed_settings(arm)
+        cause = f"going to {circumstances(changed)}" if changed else where(case, arm) + subject(arm)
+        sentence = f"{cause} {tokens.effect(tokens.ratio(arm))}."
+        sentences.append(capitalised(sentence) if sentences else f"Token counts are clearer: {sentence}")
+    return sentences

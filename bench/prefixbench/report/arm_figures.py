@@ -3,140 +3,122 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from prefixbench.analysis.arm_summary import ArmSummary
+from prefixbench.analysis.verdict import BETTER, WORSE
 from prefixbench.report.content import Report
+from prefixbench.report.main_table import facts_kept
 from prefixbench.report.measure import Measure
-from prefixbench.report.style import PART_COLOURS, first_of, legend, looks, looks_by_name, panels, short
+from prefixbench.report.phrases import capitalised, listed
+from prefixbench.report.style import PART_COLOURS, WIDTH_IN, Drawing, legend, looks, panels, short
 from prefixbench.results.ledger_lines import PARTS
 
-MOST_CURVE_PANELS = 4
+BAR_HEIGHT_IN = 0.24
+MOST_DESCRIBED = 12  # arms in an alt text
 
 
-def _finished(report: Report) -> list[ArmSummary]:
-    return [row for row in report.rows if row.is_ok]
-
-
-def _known(rows: list[ArmSummary]) -> list[Measure]:
-    return [measure for measure in Measure if any(measure.mean(row) is not None for row in rows)]
-
-
-def _margins(rows: list[ArmSummary], measure: Measure) -> Any:
+def margins(rows: list[ArmSummary], measure: Measure) -> Any:
     """Gives how far each arm's interval reaches below and above its value. One too wide to draw is cut."""
-    margins = np.zeros((2, len(rows)))
+    found = np.zeros((2, len(rows)))
     largest = max(measure.mean(row) or 0 for row in rows)
     for index, row in enumerate(rows):
         change = measure.change(row)
         if change and change.interval and change.baseline_mean:
-            margins[0, index] = (change.ratio - change.interval.low) * change.baseline_mean
-            margins[1, index] = min(largest, (change.interval.high - change.ratio) * change.baseline_mean)
-    return margins
+            is_clear = measure.verdict(row) in (*BETTER, *WORSE)
+            if is_clear and change.interval.low <= 1 <= change.interval.high:
+                continue  # the verdict rests on exact counts that all agree, and not on this interval
+            found[0, index] = (change.ratio - change.interval.low) * change.baseline_mean
+            found[1, index] = min(largest, (change.interval.high - change.ratio) * change.baseline_mean)
+    return found
 
 
-def _values(rows: list[ArmSummary], measure: Measure) -> Any:
+def means(rows: list[ArmSummary], measure: Measure) -> Any:
     return np.array([measure.mean(row) for row in rows], dtype=float)
 
 
-def overview(report: Report) -> Figure | None:
-    rows, styles = _finished(report), looks(report.rows)
-    if not (measures := _known(rows)):
+def overview(report: Report) -> Drawing | None:
+    """Draws a row of panels for each main table, with the measure that decides on the left."""
+    groups = []
+    for measures, arms in report.arms_by_measures.items():
+        finished = [arm for arm in arms if arm.is_ok]
+        known = [measure for measure in measures if any(measure.mean(arm) is not None for arm in finished)]
+        if known:
+            groups.append((known, finished))
+    if not groups:
         return None
-    title = "Each arm, with the 95% interval of its ratio to the baseline"
-    figure, grid = panels(title, len(measures), 2, 0.4 + 0.24 * len(rows), sharey=True)
-    for axes, measure in zip(grid, measures, strict=True):
-        values, margins = _values(rows, measure), _margins(rows, measure)
-        colours = [styles[row.arm]["color"] for row in rows]
-        axes.barh(range(len(rows)), values, color=colours, xerr=margins, error_kw={"lw": 1})
-        for place, (value, end) in enumerate(zip(values, np.nan_to_num(values + margins[1]), strict=True)):
-            text = "unknown" if np.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-            axes.annotate(text, (end, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
-        axes.margins(x=0.14)
-        axes.set(xlabel=measure.axis_label, xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
-    grid[0].set_yticks(range(len(rows)), [short(row.arm) for row in rows])
-    return figure
+    heights_in = [0.6 + BAR_HEIGHT_IN * len(arms) for _, arms in groups]
+    figure = Figure(figsize=(WIDTH_IN, 0.4 + sum(heights_in)))
+    judged = " or ".join(dict.fromkeys(known[0].value for known, _ in groups))
+    figure.suptitle(f"{capitalised(judged)}: shorter is better. A line is a 95% interval", x=0.005, ha="left")
+    rows = figure.add_gridspec(len(groups), 2, height_ratios=heights_in)
+    amounts = []
+    for row, (known, arms) in enumerate(groups):
+        for column, measure in enumerate(known):
+            axes = figure.add_subplot(rows[row, column] if len(known) > 1 else rows[row, :])
+            _bars(axes, report, arms, measure)
+            axes.set_yticks(range(len(arms)), [short(arm.arm) if column == 0 else "" for arm in arms])
+        amounts += [f"{arm.arm} {known[0].amount(arm)}" for arm in arms]
+    return Drawing(figure, f"Bars, per conversation: {listed(amounts, MOST_DESCRIBED)}.")
 
 
-def wait_and_facts(report: Report) -> Figure | None:
-    rows, styles = [row for row in _finished(report) if row.retention.facts], looks(report.rows)
-    if len(rows) < 2 or not (measures := _known(rows)):
+def _bars(axes: Axes, report: Report, arms: list[ArmSummary], measure: Measure) -> None:
+    values, reach, styles = means(arms, measure), margins(arms, measure), looks(report.rows)
+    colours = [styles[arm.arm]["color"] for arm in arms]
+    paint: Any = {"color": colours}
+    if report.is_simulated:
+        paint = {"color": "none", "edgecolor": colours, "hatch": "/////"}
+    axes.barh(range(len(arms)), values, xerr=reach, error_kw={"lw": 1}, **paint)
+    for place, (arm, end) in enumerate(zip(arms, np.nan_to_num(values + reach[1]), strict=True)):
+        text = measure.amount(arm).removesuffix(" tokens")
+        axes.annotate(text, (end, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
+    axes.margins(x=0.16)
+    axes.set(xlabel=measure.axis_label, xlim=(0, None), ylim=(len(arms) - 0.4, -0.6))
+
+
+def wait_and_facts(report: Report) -> Drawing | None:
+    """Draws a panel for each case, against the measure by which it is judged."""
+    shown = []
+    for case in report.cases:
+        arms = [arm for arm in case.finished if arm.retention.facts and case.measure.mean(arm) is not None]
+        if arms:
+            shown.append((case, arms))
+    all_arms = [arm for _, arms in shown for arm in arms]
+    if len(all_arms) < 2:
         return None
-    measure = measures[0]
-    cases = list(dict.fromkeys(row.case for row in rows))
-    title = "Best at the top left. A hollow mark is a lower bound, as its summaries are scripted"
-    if all(row.retention.facts_in_prompt_pct is not None for row in rows):
-        title = "Best at the top left"
-    figure, grid = panels(title, len(cases), 3 if len(cases) > 4 else 2, 2.5, sharey=True)
-    for axes, case in zip(grid, cases, strict=True):
-        for row in (row for row in rows if row.case == case and measure.mean(row) is not None):
-            fill = "full" if row.retention.facts_in_prompt_pct is not None else "none"
-            x, y = measure.mean(row), row.retention.facts_in_prompt_least_pct
-            axes.errorbar(
-                x or 0, y or 0, xerr=_margins([row], measure), ls="", ms=7, lw=0.8, fillstyle=fill, **styles[row.arm]
-            )
-        axes.set(title=case or "", xlabel=measure.axis_label, xlim=(0, None), ylim=(-4, 106))
+    title = "Cost against facts kept: the best is at the top left"
+    if any(arm.retention.facts_in_prompt_pct is None for arm in all_arms):
+        title += ". A hollow mark may keep more"
+    figure, grid = panels(title, len(shown), 3 if len(shown) > 4 else 2, 2.5, sharey=True)
+    styles = looks(report.rows)
+    for axes, (case, arms) in zip(grid, shown, strict=True):
+        for arm in arms:
+            fill = "none" if arm.retention.facts_in_prompt_pct is None else "full"
+            cost, kept_pct = means([arm], case.measure), [arm.retention.facts_in_prompt_least_pct or 0]
+            reach = margins([arm], case.measure)
+            axes.errorbar(cost, kept_pct, xerr=reach, ls="", ms=7, lw=0.8, fillstyle=fill, **styles[arm.arm])
+        axes.set(title=short(case.name or ""), xlabel=case.measure.axis_label, xlim=(0, None), ylim=(-4, 106))
     grid[0].set_ylabel("Facts kept in the prompt (%)")
     legend(figure)
-    return figure
+    kept = listed((f"{arm.arm} {facts_kept(arm)}" for arm in all_arms), MOST_DESCRIBED)
+    return Drawing(figure, f"A mark for each arm. Facts kept: {kept}.")
 
 
-def ledger(report: Report) -> Figure | None:
-    if not (rows := [row for row in _finished(report) if row.ledger.new_tokens is not None]):
+def ledger(report: Report) -> Drawing | None:
+    arms = [arm for arm in report.rows if arm.is_ok and arm.ledger.new_tokens is not None]
+    if not arms:
         return None
-    figure, (axes,) = panels("Where the uncached tokens went", 1, 1, 0.8 + 0.24 * len(rows))
-    left = np.zeros(len(rows))
+    figure, (axes,) = panels("Where the uncached tokens went", 1, 1, 0.8 + BAR_HEIGHT_IN * len(arms))
+    left = np.zeros(len(arms))
+    largest = []
     for part, name in list(PARTS.items())[1:]:
-        values = np.array([(getattr(row.ledger, part) or 0) / row.conversations for row in rows])
+        values = np.array([(getattr(arm.ledger, part) or 0) / arm.conversations for arm in arms])
         if values.any():
-            axes.barh(range(len(rows)), values, left=left, color=PART_COLOURS[part], label=name)
+            axes.barh(range(len(arms)), values, left=left, color=PART_COLOURS[part], label=name)
             left += values
-    axes.set_yticks(range(len(rows)), [short(row.arm) for row in rows])
-    axes.set(xlabel="Tokens per conversation", ylim=(len(rows) - 0.4, -0.6))
+            largest.append(f"{name}, up to {values.max():,.0f} in {arms[values.argmax()].arm}")
+    axes.set_yticks(range(len(arms)), [short(arm.arm) for arm in arms])
+    axes.set(xlabel="Tokens per conversation", ylim=(len(arms) - 0.4, -0.6))
     legend(figure, below=True)
-    return figure
-
-
-def sweep(report: Report) -> Figure | None:
-    """Against the swept number that has most values. Each setting of the other keys gets a row of panels."""
-    if not report.run:
-        return None
-    points = {name: arm["point"] for name, arm in report.run.meta["arms"].items()}
-    numbers: dict[str, set[float]] = {}
-    for key, value in (item for point in points.values() for item in point.items()):
-        if type(value) in (int, float):
-            numbers.setdefault(key, set()).add(value)
-    key = max(numbers, key=lambda key: len(numbers[key]), default="")
-    rows = [row for row in _finished(report) if type(points[row.arm].get(key)) in (int, float)]
-    if len(numbers.get(key, ())) < 2 or not (measures := _known(rows)):
-        return None
-    curves: dict[str, dict[str, list[ArmSummary]]] = {}
-    one_strategy = len({row.label for row in rows}) == 1
-    for row in sorted(rows, key=lambda row: row.point[key]):
-        rest = ", ".join(f"{k.rpartition('.')[2]}={v}" for k, v in points[row.arm].items() if k != key)
-        panel, curve = ("", rest or row.label) if one_strategy else (rest, row.label)
-        curves.setdefault(panel, {}).setdefault(curve, []).append(row)
-    names = dict.fromkeys(curve for panel in curves.values() for curve in panel)
-    styles = looks_by_name(names) if one_strategy else looks(report.rows)
-    shown = list(curves.items())[:MOST_CURVE_PANELS]
-    heading = f"The sweep over {key}{first_of(len(shown), len(curves), 'settings')}"
-    figure, grid = panels(heading, len(shown) * len(measures), len(measures), 2.6)
-    cells = ((panel, measure) for panel in shown for measure in measures)
-    for axes, ((title, lines), measure) in zip(grid, cells, strict=True):
-        for name, own in lines.items():
-            style, margins = styles[name if one_strategy else own[0].arm], _margins(own, measure)
-            axes.errorbar(
-                [row.point[key] for row in own], _values(own, measure), margins, ms=4, lw=1.3, elinewidth=0.6, **style
-            )
-        values = sorted(numbers[key])
-        if values[0] >= 0 and values[-1] > 10 * values[1]:
-            axes.set_xscale("symlog", linthresh=values[0] or values[1])
-        axes.set_xticks(values[:: 1 + len(values) // 10], [f"{value:g}" for value in values[:: 1 + len(values) // 10]])
-        axes.minorticks_off()
-        axes.set(
-            title=short(title),
-            xlabel=key.rpartition(".")[2],
-            ylabel=measure.axis_label.replace(" per ", "\nper "),
-            ylim=(0, None),
-        )
-    legend(figure)
-    return figure
+    return Drawing(figure, f"Stacked bars of tokens per conversation: {'; '.join(largest)}.")

@@ -1,99 +1,36 @@
-"""The tables with a row for each arm. One that has nothing to say is None."""
+"""The detailed tables, with a row for each arm. One that has nothing to say is None."""
 
-import math
 from dataclasses import replace
 
 from prefixbench.analysis.arm_summary import ArmSummary
-from prefixbench.analysis.verdict import Verdict
-from prefixbench.report.columns import Column, arm_table, numbers
+from prefixbench.report.columns import Column, arm_table, numbers, shares
 from prefixbench.report.ledger_tables import ledger_table
+from prefixbench.report.main_table import facts_kept
 from prefixbench.report.table import Table
 
 Arms = list[ArmSummary]
-CACHE_PCT = numbers("Cache%", lambda arm: arm.tokens.cache_pct, ".1f")
-
-
-def facts_kept(arm: ArmSummary) -> str:
-    kept = arm.retention
-    if not kept.facts:
-        return "-"
-    least = "≥" if kept.facts_in_prompt_pct is None else ""
-    return f"{least}{kept.facts_in_prompt:,}/{kept.facts:,}"
-
-
-def text_kept(arm: ArmSummary) -> str:
-    """Rounds down, so that 100% means all of it."""
-    share = arm.retention.text_kept_pct
-    return "-" if share is None else f"{math.floor(share)}%"
-
-
-def _factor(ratio: float) -> str:
-    if ratio > 99:
-        return ">99"
-    return f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
-
-
-def _tokens_could_be_chance(arm: ArmSummary) -> bool:
-    return arm.comparison.uncached is not None and arm.comparison.token_verdict in (Verdict.UNCLEAR, Verdict.TOO_FEW)
-
-
-def _token_ratio(arm: ArmSummary) -> str:
-    change = arm.comparison.uncached
-    if change is None:
-        return ""
-    return f"×{_factor(change.ratio)}{'?' if _tokens_could_be_chance(arm) else ''}"
-
-
-def _wait_ratio(arm: ArmSummary) -> str:
-    change = arm.comparison.wait
-    if change is None:
-        return ""
-    if change.interval is None:
-        return f"×{_factor(change.ratio)}"
-    return f"×{_factor(change.ratio)} ({_factor(change.interval.low)}–{_factor(change.interval.high)})"
-
-
-def _verdict(arm: ArmSummary) -> str:
-    verdict = arm.comparison.verdict
-    return f"{verdict} ({arm.failed})" if arm.failed and arm.source != "demo" else verdict
-
-
-def headline(arms: Arms, title: str = "Per conversation", against: str = "baseline") -> Table:
-    least_wait_s = min((arm.times.wait_s for arm in arms if arm.times.wait_s), default=0)
-    columns = [
-        numbers("Uncached\ntokens", lambda arm: arm.tokens.uncached_per_conversation),
-        Column(f"Against\n{against}", _token_ratio),
-        numbers("Wait\n(s)", lambda arm: arm.times.wait_s, ".2f" if least_wait_s >= 1 else ".3f"),
-        Column(f"Against\n{against}", _wait_ratio),
-        Column("Facts\nkept", facts_kept),
-        Column("Text\nkept", text_kept),
-        Column("Verdict", _verdict, is_text=True),
-    ]
-    caption = []
-    units = dict.fromkeys(arm.comparison.unit for arm in arms if arm.comparison.wait and arm.comparison.wait.interval)
-    if units:
-        caption.append(f"In brackets: 95% intervals that hold for all arms at once, paired by {' or '.join(units)}.")
-    if any(map(_tokens_could_be_chance, arms)):
-        caption.append("A ratio with ? could be chance.")
-    return arm_table(title, columns, arms, " ".join(caption), marks_status=False)
+CACHE_PCT = shares("Cache%", lambda arm: arm.tokens.cache_pct, "the share of prompt tokens that came from the cache")
 
 
 def demo_columns(arms: Arms, cache_price_ratio: float) -> Table:
     columns = [
-        numbers("Iters", lambda arm: arm.turns),
-        numbers("1st\nTTFT", lambda arm: arm.times.first_ttft_s, ".3f"),
-        numbers("Avg\nTTFT", lambda arm: arm.times.mean_ttft_s, ".3f"),
-        numbers("Total\n(s)", lambda arm: arm.times.total_s, ".3f"),
-        numbers("Prompt", lambda arm: arm.tokens.prompt_tokens),
-        numbers("Cached", lambda arm: arm.tokens.cached_tokens),
-        numbers("Hit%", lambda arm: arm.tokens.hit_pct, ".1f"),
+        numbers("Iters", lambda arm: arm.turns, meaning="turns"),
+        numbers(
+            "1st\nTTFT",
+            lambda arm: arm.times.first_ttft_s,
+            ".3f",
+            meaning="the first turn's time to first token, in seconds",
+        ),
+        numbers("Avg\nTTFT", lambda arm: arm.times.mean_ttft_s, ".3f", meaning="the mean over all turns"),
+        numbers("Total\n(s)", lambda arm: arm.times.total_s, ".3f", meaning="the time of all requests"),
+        numbers("Prompt", lambda arm: arm.tokens.prompt_tokens, meaning="tokens sent"),
+        numbers("Cached", lambda arm: arm.tokens.cached_tokens, meaning="those that came from the cache"),
+        shares("Hit%", lambda arm: arm.tokens.hit_pct, "requests with any cached token at all, which ranks nothing"),
         CACHE_PCT,
-        numbers("Bill.Tok", lambda arm: arm.tokens.billable_tokens),
-        numbers("Save%", lambda arm: arm.tokens.save_pct, ".1f"),
+        numbers("Bill.Tok", lambda arm: arm.tokens.billable_tokens, meaning="tokens to pay for"),
+        shares("Save%", lambda arm: arm.tokens.save_pct, "what the cache takes off that bill"),
     ]
-    caption = (
-        f"Hit% counts any cached token, so it ranks nothing. Bill.Tok prices a cached token at {cache_price_ratio:g}."
-    )
+    caption = f"Counts are sums over the arm. A cached token is priced at {cache_price_ratio:g} of an uncached one."
     return arm_table("Whole arm", columns, arms, caption)
 
 
@@ -106,49 +43,88 @@ def ledger(arms: Arms) -> Table:
 
 def under_load(arms: Arms) -> Table:
     columns = [
-        numbers("TTFT\np50 (s)", lambda arm: arm.load.ttft_p50_s, ".3f"),
+        numbers(
+            "TTFT\np50 (s)",
+            lambda arm: arm.load.ttft_p50_s,
+            ".3f",
+            meaning="the time to first token that half of the turns stay under; p90 and p99 are for 90% and 99%",
+        ),
         numbers("TTFT\np90 (s)", lambda arm: arm.load.ttft_p90_s, ".3f"),
         numbers("TTFT\np99 (s)", lambda arm: arm.load.ttft_p99_s, ".3f"),
         numbers("Target\n(s)", lambda arm: arm.load.ttft_target_s, "g"),
-        numbers("Within\ntarget%", lambda arm: arm.load.within_target_pct, ".1f"),
-        numbers("Turns\nper s", lambda arm: arm.load.turns_per_s, ".2f"),
-        numbers("Output\ntokens/s", lambda arm: arm.load.output_tokens_per_s),
-        numbers("Late\np99 (s)", lambda arm: arm.load.late_p99_s, ".3f"),
+        shares("Within\ntarget%", lambda arm: arm.load.within_target_pct, "turns whose whole wait met the target"),
+        numbers("Turns\nper s", lambda arm: arm.load.turns_per_s, ".2f", meaning="turns finished each second"),
+        numbers("Output\ntokens/s", lambda arm: arm.load.output_tokens_per_s, meaning="tokens generated each second"),
+        numbers(
+            "Late\np99 (s)",
+            lambda arm: arm.load.late_p99_s,
+            ".3f",
+            meaning="how long after its due time a turn began, at the 99th percentile",
+        ),
     ]
-    return arm_table("Under load", columns, arms, "A turn is within the target if its TTFT and lateness together are.")
+    return arm_table("Under load", columns, arms)
 
 
 def slots(arms: Arms) -> Table:
     columns = [
-        numbers("Affinity%", lambda arm: arm.affinity.slot_affinity_pct, ".1f"),
-        numbers("Switches", lambda arm: arm.affinity.slot_switches),
+        shares(
+            "Affinity%",
+            lambda arm: arm.affinity.slot_affinity_pct,
+            "later turns that did not switch, which does not prove a hit",
+        ),
+        numbers(
+            "Switches",
+            lambda arm: arm.affinity.slot_switches,
+            meaning="turns that were served elsewhere than the turn before",
+        ),
         CACHE_PCT,
     ]
-    caption = "Affinity is the share of later turns on the slot of the turn before. That does not prove a hit."
+    caption = "A slot is one of llama.cpp's places for a cached conversation."
     return arm_table("Slots", columns, arms, caption)
 
 
 def replicas(arms: Arms) -> Table:
     columns = [
-        numbers("Affinity%", lambda arm: arm.affinity.replica_affinity_pct, ".1f"),
-        numbers("Switches", lambda arm: arm.affinity.replica_switches),
-        numbers("On the\nbusiest%", lambda arm: arm.load.busiest_replica_pct),
+        shares(
+            "Affinity%",
+            lambda arm: arm.affinity.replica_affinity_pct,
+            "later turns that did not switch, which does not prove a hit",
+        ),
+        numbers(
+            "Switches",
+            lambda arm: arm.affinity.replica_switches,
+            meaning="turns that were served elsewhere than the turn before",
+        ),
+        shares("On the\nbusiest%", lambda arm: arm.load.busiest_replica_pct, "turns served by the busiest replica"),
         CACHE_PCT,
     ]
-    caption = "Affinity is the share of later turns on the replica of the turn before. That does not prove a hit."
+    caption = "A replica is one copy of the server, with a cache of its own."
     return arm_table("Replicas", columns, arms, caption)
 
 
 def compactions(arms: Arms) -> Table:
     columns = [
-        Column("Paths", lambda arm: arm.side_work.compaction_paths or "-", is_text=True),
-        numbers("Summary\nprompt", lambda arm: arm.side_work.summary_prompt_tokens),
-        numbers("Cache%", lambda arm: arm.side_work.summary_cache_pct, ".1f"),
-        numbers("Prefill\n(s)", lambda arm: arm.side_work.summary_prefill_s, ".3f"),
-        numbers("Decode\n(s)", lambda arm: arm.side_work.summary_decode_s, ".3f"),
-        numbers("Turn after\n(s)", lambda arm: arm.side_work.turn_after_ttft_s, ".3f"),
+        Column("Paths", lambda arm: arm.side_work.compaction_paths or "-", "how the summaries were made", is_text=True),
+        numbers(
+            "Summary\nprompt",
+            lambda arm: arm.side_work.summary_prompt_tokens,
+            meaning="tokens in the request for a summary",
+        ),
+        shares(
+            "Cache%", lambda arm: arm.side_work.summary_cache_pct, "the share of prompt tokens that came from the cache"
+        ),
+        numbers("Prefill\n(s)", lambda arm: arm.side_work.summary_prefill_s, ".3f", meaning="its time to first token"),
+        numbers(
+            "Decode\n(s)", lambda arm: arm.side_work.summary_decode_s, ".3f", meaning="the time to write the summary"
+        ),
+        numbers(
+            "Turn after\n(s)",
+            lambda arm: arm.side_work.turn_after_ttft_s,
+            ".3f",
+            meaning="the next turn's time to first token",
+        ),
     ]
-    caption = "Means. Prefill is the summary requests' TTFT, and decode the rest of their time."
+    caption = "A compaction shortens the history. The numbers are means for one."
     return arm_table("Compactions", columns, [arm for arm in arms if arm.side_work.compactions], caption)
 
 
@@ -156,13 +132,31 @@ def background(arms: Arms) -> Table | None:
     if not any(arm.side_work.background_requests for arm in arms):
         return None
     columns = [
-        numbers("Worst\nstall (s)", lambda arm: arm.times.worst_stall_s, ".3f"),
-        numbers("Requests\nin pauses", lambda arm: arm.side_work.background_requests),
-        numbers("Abandoned", lambda arm: arm.side_work.abandoned_requests),
-        numbers("Their\nprefill", lambda arm: arm.side_work.background_tokens),
-        numbers("Their\ntime (s)", lambda arm: arm.side_work.background_s, ".2f"),
+        numbers(
+            "Worst\nstall (s)",
+            lambda arm: arm.times.worst_stall_s,
+            ".3f",
+            meaning="a conversation's longest wait for one turn",
+        ),
+        numbers(
+            "Requests\nin pauses",
+            lambda arm: arm.side_work.background_requests,
+            meaning="those that the strategy sent between turns",
+        ),
+        numbers(
+            "Abandoned",
+            lambda arm: arm.side_work.abandoned_requests,
+            meaning="those closed because the next turn was due",
+        ),
+        numbers("Their\nprefill", lambda arm: arm.side_work.background_tokens, meaning="their uncached tokens"),
+        numbers(
+            "Their\ntime (s)",
+            lambda arm: arm.side_work.background_s,
+            ".2f",
+            meaning="how long they kept the server busy",
+        ),
     ]
-    caption = "The worst stall is a conversation's longest wait for one turn. The rest are sums over the arm."
+    caption = "All but the worst stall are sums over the arm."
     return arm_table("Stalls and background work", columns, arms, caption)
 
 
@@ -183,16 +177,26 @@ def retention(arms: Arms) -> Table | None:
     if not any(map(_moves_text, arms)):
         return None
     columns = [
-        Column("Facts in\nprompt", facts_kept),
-        Column("Only in\narchive", lambda arm: _share(arm.retention.facts_in_archive_pct)),
-        Column("Answered", lambda arm: _share(arm.retention.facts_answered_pct)),
-        numbers("Recoveries", lambda arm: arm.side_work.recoveries),
-        numbers("Rereads", lambda arm: arm.side_work.rereads),
-        numbers("Cache% by\nrequest", lambda arm: arm.tokens.request_cache_pct, ".1f"),
-        numbers("Cost", lambda arm: arm.cost, ".3g"),
+        Column("Facts in\nprompt", facts_kept, "details that the last prompts still hold"),
+        Column(
+            "Only in\narchive",
+            lambda arm: _share(arm.retention.facts_in_archive_pct),
+            "facts that the strategy stored away",
+        ),
+        Column(
+            "Answered", lambda arm: _share(arm.retention.facts_answered_pct), "facts that the model gave when asked"
+        ),
+        numbers("Recoveries", lambda arm: arm.side_work.recoveries, meaning="lost details fetched from the archive"),
+        numbers("Rereads", lambda arm: arm.side_work.rereads, meaning="lost details fetched by calling the tool again"),
+        shares(
+            "Cache% by\nrequest", lambda arm: arm.tokens.request_cache_pct, "the mean of each request's cached share"
+        ),
+        numbers(
+            "Cost",
+            lambda arm: arm.cost,
+            ".3g",
+            meaning="of the whole arm, at the prices for cached, uncached and output tokens",
+        ),
     ]
-    caption = (
-        "With ≥, a scripted summary might hold more. Cost is for the whole arm, at the prices for cached, "
-        "uncached and output tokens; a serial turn has one output token."
-    )
+    caption = "With ≥, a real summary might hold more. Where turns do not overlap, each has one output token."
     return arm_table("Retention and cost", columns, [arm for arm in arms if arm.retention.facts], caption)

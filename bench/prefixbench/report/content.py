@@ -1,6 +1,6 @@
 """What a report says. The terminal, Markdown and HTML all show this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,40 +13,94 @@ from prefixbench.analysis.tables import Run, load
 from prefixbench.core.errors import UserError
 from prefixbench.misses.findings import Finding, counted, findings
 from prefixbench.report import arm_tables
-from prefixbench.report.advice import advice
+from prefixbench.report.advice import answer
+from prefixbench.report.case import Case, cases_of
+from prefixbench.report.main_table import against_earlier, main_table
+from prefixbench.report.measure import Measure
 from prefixbench.report.table import Table
-from prefixbench.report.words import DEMO_NOTES, run_notes, run_title
+from prefixbench.report.words import DEMO_NOTES, run_notes, run_title, terms, topic
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one case of a run found."""
+
+    case: str | None  # None where the run has only one
+    topic: str  # its workload and its measure, in words
+    sentences: list[str]  # the first is the headline
 
 
 @dataclass
 class Report:
     title: str
     rows: list[ArmSummary]
-    notes: list[str]
+    notes: list[str]  # the most urgent first
     cache_price_ratio: float
     run: Run | None = None
     shows_text: bool = False
     comparison: RunComparison | None = None
 
     @property
-    def verdicts(self) -> list[str]:
-        if not self.run:
-            return advice(self.rows, {})
-        arms, servers = self.run.meta["arms"], self.run.meta["servers"]
-        return advice(
-            self.rows, {name: servers[arm["server"]] for name, arm in arms.items() if arm["server"] in servers}
-        )
+    def is_simulated(self) -> bool:
+        return self.run is not None and self.run.meta["source"] == "simulated"
 
     @cached_property
-    def tables(self) -> list[Table]:
-        tables: list[Table | None] = [arm_tables.headline(self.rows)]
+    def cases(self) -> list[Case]:
+        return cases_of(self.rows, self.run.meta if self.run else None)
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        has_several = len(self.cases) > 1
+        return [
+            Answer(case.name if has_several else None, topic(case, has_several), answer(case)) for case in self.cases
+        ]
+
+    @property
+    def verdicts(self) -> list[str]:
+        """Gives each answer as a paragraph."""
+        paragraphs = []
+        for each in self.answers:
+            labels = ", ".join(filter(None, [each.case, "simulated" if self.is_simulated else None]))
+            opening = f"[{labels}] " if labels else ""
+            paragraphs.append(opening + " ".join(each.sentences))
+        return paragraphs
+
+    @cached_property
+    def arms_by_measures(self) -> dict[tuple[Measure, ...], list[ArmSummary]]:
+        """Groups the arms by the measures that are shown for them. The first measure decides."""
+        groups: dict[tuple[Measure, ...], list[ArmSummary]] = {}
+        for case in self.cases:
+            groups.setdefault(case.shown_measures, []).extend(case.arms)
+        return groups
+
+    @cached_property
+    def main_tables(self) -> list[Table]:
+        """Gives the tables that the verdicts rest on. What one has explained, the next does not repeat."""
+        tables = [main_table(arms, measures) for measures, arms in self.arms_by_measures.items()]
         if self.comparison:
-            later = [arm for _, arm in self.comparison.pairs]
-            tables.append(arm_tables.headline(later, "This run against the earlier one", "earlier"))
-        tables.append(arm_tables.demo_columns(self.rows, self.cache_price_ratio))
+            tables.append(against_earlier([arm for _, arm in self.comparison.pairs]))
+        explained: set[str] = set()
+        for index, table in enumerate(tables):
+            new_meanings = {name: meaning for name, meaning in table.meanings.items() if name not in explained}
+            explained |= new_meanings.keys()
+            tables[index] = replace(table, meanings=new_meanings)
+        return tables
+
+    @cached_property
+    def detail_tables(self) -> list[Table]:
+        tables: list[Table | None] = [arm_tables.demo_columns(self.rows, self.cache_price_ratio)]
         if self.run:
             tables += _detail_tables(self.run, self.rows)
         return [table for table in tables if table and table.rows]
+
+    @property
+    def tables(self) -> list[Table]:
+        return self.main_tables + self.detail_tables
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """Explains the strategies, workloads and settings that the arms' names hold."""
+        return terms(self.cases)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -86,15 +140,14 @@ def run_report(
     """Unless `text` says otherwise, only generated prompts are quoted."""
     rows = summary.by_arm(run, cache_price_ratio, Prices(*prices))
     private = any(arm["private"] for arm in run.meta["arms"].values())
-    return Report(
-        run_title(run), rows, run_notes(run, rows), cache_price_ratio, run, not private if text is None else text
-    )
+    shows_text = not private if text is None else text
+    return Report(run_title(run), rows, run_notes(run, rows), cache_price_ratio, run, shows_text)
 
 
 def reports(
     paths: list[Path], cache_price_ratio: float, prices: tuple[float, ...] = (), text: bool | None = None
 ) -> list[Report]:
-    """One for each run folder, and one for all the demo's files together."""
+    """Gives one report for each run folder, and one for all the demo's files together."""
     found, demo_files = [], []
     for path in dict.fromkeys(paths):
         if not path.exists():

@@ -1,39 +1,55 @@
-"""The figures, for the HTML report and for notebooks."""
+"""The figures, for the page and for notebooks."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from prefixbench.analysis.tables import Run, load
-from prefixbench.report import arm_figures, turn_figures
+from prefixbench.report import arm_figures, sweep_figure, turn_figures
 from prefixbench.report.content import Report, run_report
-from prefixbench.report.style import STYLE
+from prefixbench.report.page import Picture
+from prefixbench.report.style import DARK_MODE_CSS, STYLE, Drawing
 
+# The first that a run has data for stands under its verdict.
 FIGURES = {
-    "wait-and-facts": arm_figures.wait_and_facts,
+    "sweep": sweep_figure.sweep,
     "overview": arm_figures.overview,
+    "wait-and-facts": arm_figures.wait_and_facts,
     "ledger": arm_figures.ledger,
     "cache-map": turn_figures.cache_map,
     "ttft-by-turn": turn_figures.ttft_by_turn,
     "context-size": turn_figures.context_size,
     "placement": turn_figures.placement,
-    "sweep": arm_figures.sweep,
 }
 
 
-def draw(report: Report) -> dict[str, Figure]:
-    with matplotlib.rc_context(STYLE):
-        return {name: figure for name, make in FIGURES.items() if (figure := make(report))}
+def _drawings(report: Report) -> Iterator[tuple[str, Drawing]]:
+    for name, draw in FIGURES.items():
+        drawing = draw(report)
+        if drawing is None:
+            continue
+        if report.is_simulated:  # a figure is often copied without its page
+            drawing.figure.suptitle(f"Simulated. {drawing.figure.get_suptitle()}", x=0.005, ha="left")
+        yield name, drawing
 
 
 def figures(run: Run | str | Path) -> dict[str, Figure]:
-    """The report's figures that this run has data for, by name."""
-    return draw(run_report(run if isinstance(run, Run) else load(run)))
-
-
-def png(figure: Figure) -> bytes:
+    """Gives the report's figures that this run has data for, by name."""
+    report = run_report(run if isinstance(run, Run) else load(run))
     with matplotlib.rc_context(STYLE):
-        figure.savefig(buffer := io.BytesIO(), format="png", metadata={"Software": None})
-    return buffer.getvalue()
+        return {name: drawing.figure for name, drawing in _drawings(report)}
+
+
+def pictures_of(report: Report) -> dict[str, Picture]:
+    with matplotlib.rc_context(STYLE):
+        return {name: _picture(drawing) for name, drawing in _drawings(report)}
+
+
+def _picture(drawing: Drawing) -> Picture:
+    buffer = io.BytesIO()
+    drawing.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    svg = buffer.getvalue().replace(b"</style>", f"{DARK_MODE_CSS}</style>".encode(), 1)
+    return Picture(svg, f"{drawing.figure.get_suptitle()}. {drawing.description}")

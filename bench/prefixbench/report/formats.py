@@ -2,11 +2,19 @@
 
 import csv
 import json
+import shlex
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from rich.console import Console
+
+from prefixbench.core.errors import several
 from prefixbench.report.content import Report
-from prefixbench.report.table import inert, markdown_table, markdown_text, plain, print_table, terminal
+from prefixbench.report.phrases import listed
+from prefixbench.report.table import as_paragraph, inert, markdown_table, markdown_text, plain, print_table, terminal
+
+SCREEN_LINES = 40
 
 
 def print_reports(reports: list[Report], form: str) -> None:
@@ -22,9 +30,9 @@ def print_reports(reports: list[Report], form: str) -> None:
     elif form == "markdown":
         print("\n\n".join(map(_markdown, reports)))
     elif form == "html":
-        from prefixbench.report.html import page
+        from prefixbench.report.html import html
 
-        print(page(reports))
+        print(html(reports))
     else:
         for report in reports:
             _print(report)
@@ -45,15 +53,68 @@ def _rows(report: Report) -> list[dict[str, Any]]:
 def _markdown(report: Report) -> str:
     notes = "\n".join(f"- {markdown_text(note)}" for note in report.notes)
     opening = [f"## {markdown_text(report.title)}", *map(markdown_text, report.verdicts)]
-    return "\n\n".join([*opening, *map(markdown_table, report.tables), notes]).strip()
+    main = [*map(markdown_table, report.main_tables), markdown_text(as_paragraph(report.terms))]
+    return "\n\n".join([*opening, *main, *map(markdown_table, report.detail_tables), notes]).strip()
 
 
 def _print(report: Report) -> None:
+    """Prints everything. The verdict and its table come last, so that they stay on the screen."""
     console = terminal()
-    console.print(plain(report.title), style="bold")
-    console.print(plain("\n".join(report.verdicts)))
-    console.print()
-    for table in report.tables:
+    console.print(plain(f"{report.title}\n", "bold"))
+    for table in (*report.detail_tables, *report.main_tables):
         print_table(console, table)
+    console.print(plain(as_paragraph(report.terms), "dim"))
     for note in report.notes:
         console.print(plain(f"- {note}"))
+    _print_verdicts(console, report)
+
+
+class _Extent(NamedTuple):
+    """How much of a report stands above its verdict."""
+
+    has_tables: bool
+    has_terms: bool
+    notes: int
+
+
+_EXTENTS = [  # the first that fits the screen is used
+    _Extent(has_tables=True, has_terms=True, notes=3),
+    _Extent(has_tables=True, has_terms=True, notes=1),
+    _Extent(has_tables=True, has_terms=False, notes=1),
+    _Extent(has_tables=False, has_terms=False, notes=3),
+]
+
+
+def print_brief(report: Report, folder: Path) -> None:
+    """Prints one screen, with the verdict last. What would not fit is left to `report`."""
+    console = terminal()
+    for extent in _EXTENTS:
+        with console.capture() as screen:
+            _print_brief(console, report, folder, extent)
+        if screen.get().count("\n") <= SCREEN_LINES:
+            break
+    _print_brief(console, report, folder, extent)
+
+
+def _print_brief(console: Console, report: Report, folder: Path, extent: _Extent) -> None:
+    console.print(plain(report.title, "bold"))
+    if extent.has_tables:
+        for table in report.main_tables:
+            print_table(console, table)
+    if extent.has_terms:
+        console.print(plain(as_paragraph(report.terms), "dim"))
+    for note in report.notes[: extent.notes]:
+        console.print(plain(f"- {note}"))
+    rest = ["More tables" if extent.has_tables else f"The tables of {several(len(report.rows), 'arm')}"]
+    if not extent.has_terms:
+        rest.append("what the names mean")
+    if len(report.notes) > extent.notes:
+        rest.append(several(len(report.notes) - extent.notes, "more note"))
+    console.print(plain(f"- {listed(rest)}: prefixbench report {shlex.quote(str(folder))}"), soft_wrap=True)
+    _print_verdicts(console, report)
+
+
+def _print_verdicts(console: Console, report: Report) -> None:
+    console.print()
+    for verdict in report.verdicts:
+        console.print(plain(verdict, "bold"))

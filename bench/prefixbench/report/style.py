@@ -1,17 +1,31 @@
 """Gives all figures the same colours, type and layout."""
 
+import colorsys
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from prefixbench.analysis.arm_summary import ArmSummary
+from prefixbench.core.errors import printable
 
-# Paul Tol's muted scheme, which colour-blind readers can tell apart. Past it, the marker differs too.
-PALETTE = ("#332288", "#CC6677", "#117733", "#88CCEE", "#DDCC77", "#AA4499", "#44AA99", "#882255", "#999933")
-BASELINE_GREY = "#555555"
+# Middle tones, which show on a light page and on a dark one. The markers differ too, for colour-blind readers.
+PALETTE = ("#4477CC", "#EE6677", "#228833", "#CCAA22", "#AA3399", "#33BBEE", "#EE7733", "#44AA99", "#9977EE", "#996644")
+BASELINE_GREY = "#808088"
+GOLDEN_TURN = 0.382  # hues this far apart never repeat
+# A figure is an image of its own, which the page's colours do not reach.
+DARK_MODE_CSS = """
+@media (prefers-color-scheme: dark) {
+  svg { fill: #e6e6ec }
+  [style*="fill: #ffffff"] { fill: #17171c !important }
+  [style*="fill: #dddddd"] { fill: #44444e !important }
+  [style*="stroke: #000000"] { stroke: #e6e6ec !important }
+}
+"""
 MARKERS = "osD^v<>PX*h"
 # From Okabe and Ito's scheme, so that no part of a ledger looks like a strategy.
 PART_COLOURS = {
@@ -41,6 +55,20 @@ STYLE: Any = {
 }
 
 
+@dataclass(frozen=True)
+class Drawing:
+    figure: Figure
+    description: str  # what it shows, for a reader who cannot see it
+
+
+def colour(number: int) -> str:
+    """Gives another colour for each number."""
+    if number < len(PALETTE):
+        return PALETTE[number]
+    hue, brightness = number * GOLDEN_TURN % 1, (0.9, 0.65)[number % 2]
+    return to_hex(colorsys.hsv_to_rgb(hue, 0.55, brightness))
+
+
 class Look(TypedDict):
     """How one strategy is drawn, under matplotlib's names."""
 
@@ -52,8 +80,8 @@ class Look(TypedDict):
 def looks_by_name(names: Iterable[str]) -> dict[str, Look]:
     found = {}
     for number, name in enumerate(dict.fromkeys(names)):
-        colour = PALETTE[(number - 1) % len(PALETTE)] if number else BASELINE_GREY
-        found[name] = Look(color=colour, marker=MARKERS[number % len(MARKERS)], label=short(name))
+        own_colour = colour(number - 1) if number else BASELINE_GREY
+        found[name] = Look(color=own_colour, marker=MARKERS[number % len(MARKERS)], label=short(name))
     return found
 
 
@@ -66,7 +94,11 @@ def looks(arms: Sequence[ArmSummary]) -> dict[str, Look]:
 
 
 def short(name: str, most_chars: int = 46) -> str:
-    return name if len(name) <= most_chars else f"{name[: most_chars // 2]}…{name[-most_chars // 2 + 1 :]}"
+    """Cuts the middle out of a long name. A control character would make the SVG unreadable."""
+    if len(name) > most_chars:
+        half = most_chars // 2
+        name = f"{name[:half]}…{name[1 - half :]}"
+    return printable(name)
 
 
 def first_of(shown: int, count: int, what: str) -> str:
@@ -85,9 +117,11 @@ def panels(title: str, count: int, columns: int, height_in: float, **shared: Any
 
 
 def legend(figure: Figure, below: bool = False) -> None:
-    """One entry for each name, over all panels."""
-    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-    handles = {label: handle for pair in pairs for handle, label in pair}
+    """Adds a legend with one entry for each name, over all panels."""
+    handles: dict[str, Any] = {}
+    for axes in figure.axes:
+        own_handles, labels = axes.get_legend_handles_labels()
+        handles |= dict(zip(labels, own_handles, strict=True))
     if handles:
         place: Any = "outside lower center" if below else "outside right center"
         figure.legend(

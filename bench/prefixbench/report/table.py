@@ -23,6 +23,12 @@ class Table:
     caption: str = ""
     groups: list[str] = field(default_factory=list)  # for each row, the heading that it stands under
     text_columns: tuple[int, ...] = (0,)  # these hold words, and all others numbers
+    meanings: dict[str, str] = field(default_factory=dict)  # what the columns mean, by their headings
+
+    @property
+    def legend(self) -> str:
+        """Gives the meanings and the caption as one paragraph."""
+        return f"{as_paragraph(self.meanings)} {self.caption}".strip()
 
     def is_text(self, column: int) -> bool:
         return column in self.text_columns
@@ -37,6 +43,14 @@ class Table:
                 sections.append((group, []))
             sections[-1][1].append(row)
         return sections
+
+
+def one_line(heading: str) -> str:
+    return heading.replace("\n", " ")
+
+
+def as_paragraph(meanings: dict[str, str]) -> str:
+    return " ".join(f"{name}: {meaning}." for name, meaning in meanings.items())
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -72,8 +86,8 @@ def print_table(console: Console, table: Table) -> None:
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text, soft_wrap=True)
-    if table.caption:
-        console.print(plain(table.caption, "dim"))
+    if table.legend:
+        console.print(plain(table.legend, "dim"))
     console.print()
 
 
@@ -96,7 +110,7 @@ def markdown_table(table: Table) -> str:
             rows.append([f"*{markdown_text(group)}*" if column == 0 else "" for column in columns])
         rows += [list(map(markdown_text, row)) for row in own]
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    parts = [f"**{markdown_text(table.title)}**", "\n".join(lines), markdown_text(table.caption)]
+    parts = [f"**{markdown_text(table.title)}**", "\n".join(lines), markdown_text(table.legend)]
     return "\n\n".join(part for part in parts if part)
 
 

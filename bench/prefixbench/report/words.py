@@ -1,10 +1,18 @@
-"""A report's sentences: its title and its notes."""
+"""A report's sentences: its title, its notes, and the meanings of its names."""
+
+import re
+from collections.abc import Iterable
 
 from prefixbench.analysis.arm_summary import ArmSummary, Status
 from prefixbench.analysis.comparison import DRIFT_FACTOR
 from prefixbench.analysis.tables import Run
+from prefixbench.core.errors import several
 from prefixbench.models import is_weightless
+from prefixbench.report.case import Case, cases_of
+from prefixbench.report.glossary import SETTINGS, short_key, what_it_does, what_workload_is
+from prefixbench.report.phrases import capitalised, listed
 
+_PERCENTAGE = re.compile(r"(?<![\d.])(\d+)%")
 DEMO_NOTES = [
     "The demo does not stream: its TTFT, and so the wait, is the time to the whole reply.",
     "It runs each mode once with no cache reset, and its Hit% leaves out requests that came with no count.",
@@ -16,7 +24,65 @@ def run_title(run: Run) -> str:
     return f"{run.meta['name']}: {', '.join(servers) or 'no server started'} ({run.meta['source']})"
 
 
+def _workloads(case: Case) -> str:
+    if not case.meta:
+        return "the demo's file agent"
+    return listed(what_workload_is(case.meta["arms"][arm.arm]["workload"]["kind"]) for arm in case.arms)
+
+
+def topic(case: Case, is_named: bool) -> str:
+    """Says what a case ran, and by what it is judged."""
+    workloads = f"{case.name}: {_workloads(case)}" if is_named else capitalised(_workloads(case))
+    return f"{workloads}. Judged by {case.measure.value}."
+
+
+def terms(cases: list[Case]) -> dict[str, str]:
+    arms = [arm for case in cases for arm in case.arms]
+    found = {"Arm": "one strategy with one choice of settings"}
+    cases_by_workload: dict[str, list[str]] = {}
+    for case in cases:
+        cases_by_workload.setdefault(_workloads(case), []).append(case.name or "Workload")
+    for workload, names in cases_by_workload.items():
+        found[", ".join(names)] = workload
+    for arm in arms:
+        found[arm.label] = what_it_does(arm.strategy)
+    for key in dict.fromkeys(key for arm in arms for key in arm.point if key != "case"):
+        found[short_key(key)] = SETTINGS.get(key, f"the config's {key}")
+    return found
+
+
+def _merged(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Takes arms with a text each, and gives each text with its arms. Percentages that differ become a range."""
+    alike: dict[str, list[tuple[str, str]]] = {}
+    for arm, text in pairs:
+        alike.setdefault(_PERCENTAGE.sub("0%", text, count=1), []).append((arm, text))
+    merged = {}
+    for own in alike.values():
+        arms, texts = zip(*own, strict=True)
+        text = texts[0]
+        if len(set(texts)) > 1:
+            values = [int(_PERCENTAGE.findall(each)[0]) for each in texts]
+            text = _PERCENTAGE.sub(f"{min(values)}% to {max(values)}%", text, count=1)
+        merged[text] = listed(arms, most=2)
+    return merged
+
+
+def _trouble_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
+    again = "repeat the command that made this run, into the same folder"
+    failures = _merged((row.arm, row.error) for row in rows if row.status is Status.FAILED and row.error)
+    notes = [f"{arms} failed: {error}" for error, arms in failures.items()]
+    damage = _merged((row.arm, row.error or "") for row in rows if row.status is Status.DAMAGED)
+    notes += [f"There are no numbers for {arms}, as {error}: {again}." for error, arms in damage.items()]
+    unfinished = sum(row.status is Status.INCOMPLETE for row in rows)
+    if unfinished:
+        notes.append(f"{several(unfinished, 'arm')} did not finish: to resume, {again}.")
+    passes = zip(run.passes.arm, run.passes.warnings, strict=True)
+    warnings = _merged((arm, warning) for arm, own in passes for warning in own)
+    return notes + [f"{arms}: {warning}" for warning, arms in warnings.items()]
+
+
 def _method_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
+    shows_times = any(case.has_real_times for case in cases_of(rows, run.meta))
     notes = []
     if run.meta["format"] == 1:
         notes.append(
@@ -31,30 +97,33 @@ def _method_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
         )
     if any(row.is_ok and row.tokens.cached_tokens is None for row in rows):
         notes.append("Without cached counts, nothing shows whether the cache worked, or held the model's own replies.")
-    if any(row.comparison.timed_apart for row in rows):
+    if shows_times and any(row.comparison.timed_apart for row in rows):
         notes.append(
             "Some arms did not take turns with their baseline. The intervals of their waits are widened by a factor "
             f"of {DRIFT_FACTOR:g}, since the machine's speed may have drifted in between."
         )
-    for name, arm in run.meta["arms"].items():
-        if arm["mends_agent"]:
-            notes.append(
-                f"{name} stands for an agent that was mended: its edits to the history are undone. "
-                "The other strategies start from what the agent really sent."
-            )
+    return notes
+
+
+def _model_notes(run: Run) -> list[str]:
+    notes = []
+    mended = [arm["label"] for arm in run.meta["arms"].values() if arm["mends_agent"]]
+    if mended:
+        notes.append(
+            f"{listed(mended)} stands for an agent that was mended: its edits to the history are undone. "
+            "The other strategies start from what the agent really sent."
+        )
+    if any(is_weightless(server["model"] or "") for server in run.meta["servers"].values()):
+        notes.append("The weightless model is an empty stand-in: its token counts hold, but not its times or answers.")
     return notes
 
 
 def run_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
-    notes = [f"{row.arm} failed: {row.error}" for row in rows if row.status is Status.FAILED and row.error]
-    for row in rows:
-        if row.status is Status.DAMAGED:
-            notes.append(f"{row.arm} has no numbers, as {row.error}: run again with the same --out to mend it.")
-    notes += _method_notes(run, rows)
-    if unfinished := [row.arm for row in rows if row.status is Status.INCOMPLETE]:
-        notes.append(f"{len(unfinished)} arms did not finish: run again with the same --out to resume.")
+    """Gives the notes, with the most urgent first."""
+    notes = _trouble_notes(run, rows) + _model_notes(run) + _method_notes(run, rows)
     notes += run.meta["notes"]
-    if len(machines := set(run.passes.hardware.dropna())) > 1:
+    machines = set(run.passes.hardware.dropna())
+    if len(machines) > 1:
         notes.append(
             f"Arms ran on unlike hardware, and are compared for time only on like: {'; '.join(sorted(machines))}."
         )
@@ -62,17 +131,12 @@ def run_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
         notes.append(
             "The ledger's parts are approximate, as the server's tokens are not at hand; its totals are exact."
         )
-    for arm, warnings in zip(run.passes.arm, run.passes.warnings, strict=True):
-        notes += [f"{arm}: {warning}" for warning in warnings]
     if (run.passes.cold == "unverified").any():
         notes.append("cold: unverified. With no cache hits to see, a cold start cannot be proven.")
-    if scripted := sorted({part for row in rows for part in row.scripted}):
+    scripted = sorted({part for row in rows for part in row.scripted})
+    if scripted:
         notes.append(f"Scripted, not from a model: {', '.join(scripted)}. The requests that they cause are real.")
     for server in run.meta["servers"].values():
-        if is_weightless(server["model"] or ""):
-            notes.append(
-                "The model is weightless: token counts hold, but times and answers say nothing of a real model."
-            )
         if server["device"] == "cpu" and not server["rankable"] and run.meta["source"] == "measured":
             notes.append(f"{server['engine']} ran on its CPU fallback: do not rank engines by these times.")
         notes += server["notes"]

@@ -1,8 +1,10 @@
 """Say where each uncached token went, and what to change."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from prefixbench.cli import options
+from prefixbench.cli.waiting import waiting
 from prefixbench.core.errors import RunError
 
 
@@ -19,14 +21,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="PERCENT",
         help="exit 1 if less of what was sent is reusable",
     )
-    options.add_format(parser, ("table", "json", "csv"))
+    options.add_format(parser, ("table", "json", "csv", "html"))
 
 
 def execute(args: Namespace) -> None:
     from prefixbench.misses.explanation import explain as explained
-    from prefixbench.report.ledger_tables import print_explanation
+    from prefixbench.report.explanation import print_explanation
 
-    explanation = explained(args.path, args.model, args.chat_template, args.engine)
-    print_explanation(explanation, args.format)
+    with waiting("Comparing the requests"):
+        explanation = explained(args.path, args.model, args.chat_template, args.engine)
+    print_explanation(explanation, args.format, Path(args.path).name)
     if args.fail_under is not None and (failures := explanation.failures(args.fail_under)):
         raise RunError(" ".join(failures))

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from prefixbench.cli import options
+from prefixbench.cli.waiting import waiting
 from prefixbench.core.errors import RunError, UserError
 
 
@@ -42,10 +43,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from prefixbench.report.content import reports
-    from prefixbench.report.formats import print_reports
+    with waiting("Reading the runs"):
+        from prefixbench.report.content import reports
+        from prefixbench.report.formats import print_reports
 
-    found = reports(args.paths, args.cache_price_ratio, args.prices, args.text)
+        found = reports(args.paths, args.cache_price_ratio, args.prices, args.text)
     comparison, gated = found[-1].comparison, args.fail_over is not None
     if gated and not comparison:
         raise UserError("--fail-over compares two run folders that have arms of the same name: give the earlier first.")

@@ -1,0 +1,154 @@
+"""Says what a sweep found: which setting to choose, and under which load reuse collapses."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from prefixbench.analysis.arm_summary import ArmSummary
+from prefixbench.analysis.verdict import BETTER, WORSE
+from prefixbench.report.case import CLOSE_RATIO, Case
+from prefixbench.report.glossary import CHOICES, circumstances, setting
+from prefixbench.report.measure import Measure
+from prefixbench.report.phrases import capitalised, factor, listed
+from prefixbench.report.strategy_advice import what_is_kept
+
+COLLAPSE_RATIO = 1.5  # of the uncached tokens, to those under the lightest load
+PRESSURE_KEYS = ("load.concurrency", "load.rate_per_s", "load.side_per_s")
+
+
+def is_choice(key: str) -> bool:
+    """A server or a strategy can be set up in another way. The load and the workload are given."""
+    return key.startswith(("server.", "strategies.")) or key == "load.pin_slots"
+
+
+def setting_advice(case: Case) -> list[str]:
+    """Gives no sentence unless some setting made a clear difference."""
+    rivals = [arm for arm in case.rivals if case.changed_settings(arm)]
+    choices = [arm for arm in rivals if all(map(is_choice, case.changed_settings(arm)))]
+    under_other_load = [arm for arm in rivals if arm not in choices]
+    collapse = _collapse(case)
+    if collapse and case.measure is Measure.TOKENS:
+        return collapse + _choice(case, choices)
+    return collapse + _choice(case, choices) + _effect_of_load(case, under_other_load)
+
+
+def _simplest(case: Case, arms: list[ArmSummary]) -> ArmSummary:
+    """Of arms that do about equally, gives the one that changes fewest settings: the others made no difference."""
+    return min(arms, key=lambda arm: len(case.changed_settings(arm)))
+
+
+def _settings(arm: ArmSummary, keys: Iterable[str]) -> str:
+    return " and ".join(setting(key, arm.point.get(key)) for key in keys)
+
+
+def _advise(verb: str, arm: ArmSummary, keys: list[str]) -> str:
+    settings = _settings(arm, keys)
+    return f"{CHOICES[settings]} ({settings})." if settings in CHOICES else f"{verb} {settings}."
+
+
+def _given(case: Case, arm: ArmSummary) -> str:
+    """Opens a sentence with the load and workload of the arm, where the sweep has several."""
+    given = {key: value for key, value in case.varied_settings(arm).items() if not is_choice(key)}
+    return f"with {circumstances(given)}, " if given else ""
+
+
+def _choice(case: Case, arms: list[ArmSummary]) -> list[str]:
+    better = case.worth_a_change(arms)
+    if better:
+        return _recommendation(case, case.near_the_best(better))
+    worse = [arm for arm in arms if case.verdict(arm) in WORSE]
+    if not worse:
+        return []
+    worst = _largest_loss(case, worse)
+    keys = list(case.changed_settings(worst))
+    loss = f"setting {_settings(worst, keys)} {case.measure.effect(case.measure.ratio(worst))}."
+    return [_advise("Keep", case.base(worst), keys), capitalised(_given(case, worst) + loss)]
+
+
+def _recommendation(case: Case, close: list[ArmSummary]) -> list[str]:
+    """`close` holds the arms that do about as well as the best."""
+    best = _simplest(case, close)
+    base, keys = case.base(best), list(case.changed_settings(best))
+    effect = case.measure.effect_against(case.measure.ratio(best), _settings(base, keys))
+    sentences = [_advise("Set", best, keys), capitalised(f"{_given(case, best)}that {effect}: {case.amounts(best)}.")]
+    if what_is_kept(best) != what_is_kept(base):
+        sentences.append(f"The prompt then keeps {what_is_kept(best)}, against {what_is_kept(base)}.")
+    others = []
+    for arm in close:
+        changed = case.changed_settings(arm)
+        if arm is not best and arm.baseline == best.baseline and len(changed) == len(keys):
+            others.append(_settings(arm, changed))
+    if others:
+        sentences.append(f"About as good: {listed(others)}.")
+    return sentences
+
+
+def _largest_loss(case: Case, worse: list[ArmSummary]) -> ArmSummary:
+    most = max(map(case.measure.ratio, worse))
+    return _simplest(case, [arm for arm in worse if case.measure.ratio(arm) >= most / CLOSE_RATIO])
+
+
+def _effect_of_load(case: Case, arms: list[ArmSummary]) -> list[str]:
+    """Describes the largest clear change. A load is never advised."""
+    worse = [arm for arm in arms if case.verdict(arm) in WORSE]
+    better = [arm for arm in arms if case.verdict(arm) in BETTER]
+    if not worse and not better:
+        return []
+    arm = _largest_loss(case, worse) if worse else _simplest(case, case.near_the_best(better))
+    changed = case.changed_settings(arm)
+    before = {key: case.base(arm).point.get(key) for key in changed}
+    effect = case.measure.effect(case.measure.ratio(arm))
+    return [f"Going from {circumstances(before)} to {circumstances(changed)} {effect}, with {arm.label}."]
+
+
+@dataclass(frozen=True)
+class _Series:
+    """The uncached tokens of one strategy and setting as the load grows, as multiples of those at the least load."""
+
+    name: str  # what sets it apart from the other series
+    ratios: dict[float, float]  # by load, in rising order
+
+    @property
+    def collapses_at(self) -> float | None:
+        return next((load for load, ratio in self.ratios.items() if ratio >= COLLAPSE_RATIO), None)
+
+
+def _series(case: Case, key: str) -> list[_Series]:
+    has_strategies = len({arm.label for arm in case.arms}) > 1
+    tokens_by_name: dict[str, dict[float, float]] = {}
+    for arm in case.finished:
+        load, tokens = arm.point.get(key), arm.tokens.uncached_per_conversation
+        if not isinstance(load, int | float) or not tokens:
+            continue
+        others = {other: value for other, value in case.varied_settings(arm).items() if other != key}
+        parts = [arm.label if has_strategies else "", circumstances(others)]
+        tokens_by_name.setdefault(" and ".join(filter(None, parts)), {})[load] = tokens
+    found = []
+    for name, tokens_by_load in tokens_by_name.items():
+        least_loaded = tokens_by_load[min(tokens_by_load)]
+        if len(tokens_by_load) > 1:
+            found.append(_Series(name, {load: tokens_by_load[load] / least_loaded for load in sorted(tokens_by_load)}))
+    return found
+
+
+def _collapse(case: Case) -> list[str]:
+    for key in PRESSURE_KEYS:
+        series = _series(case, key)
+        collapsing = [each for each in series if each.collapses_at is not None]
+        if not collapsing:
+            continue
+        places: list[str] = []
+        for each in collapsing:
+            load = f"{each.collapses_at:g}" if places else circumstances({key: each.collapses_at})
+            places.append(f"at {load} with {each.name}" if each.name else f"at {load}")
+        most = max(ratio for each in collapsing for ratio in each.ratios.values())
+        sentences = [
+            f"Reuse of the cache collapses {listed(places)}.",
+            f"The server then computes up to {factor(most)} times as many tokens as under the lightest load.",
+        ]
+        holding = [each for each in series if each.collapses_at is None]
+        if holding:
+            reach = circumstances({key: min(max(each.ratios) for each in holding)})
+            names = listed(each.name for each in holding)
+            sentences.append(f"With {names}, it computes less than {COLLAPSE_RATIO:g} times as many, up to {reach}.")
+        return sentences
+    return []

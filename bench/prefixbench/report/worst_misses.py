@@ -1,0 +1,62 @@
+"""Picks the findings worth reading first, and marks the text that changed in each."""
+
+import re
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from prefixbench.core.errors import several
+from prefixbench.misses.findings import Finding
+
+MOST_MISSES = 10
+_WORD_OR_SIGN = re.compile(r"\w+|\W")
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    is_changed: bool
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A finding, in words."""
+
+    title: str
+    place: str
+    before: list[Piece]
+    after: list[Piece]
+    fix: str
+
+
+def worst_misses(findings: list[Finding]) -> list[Miss]:
+    """Gives the costliest finding of each cause, and then the next costliest while there is room."""
+    first_of_cause: dict[str, Finding] = {}
+    for finding in findings:
+        first_of_cause.setdefault(finding["cause"], finding)
+    others = [finding for finding in findings if finding is not first_of_cause[finding["cause"]]]
+    return [_miss(finding) for finding in [*first_of_cause.values(), *others][:MOST_MISSES]]
+
+
+def _miss(finding: Finding) -> Miss:
+    loss = several(finding["tokens_lost"], "token")
+    if finding["seconds_lost"] is not None:
+        loss += f" and {finding['seconds_lost']:.3g} s"
+    title = f"{finding['cause']}: {loss} in {several(finding['requests'], 'request')} of {finding['arm']}"
+    place = f"Worst in {finding['conversation']}, turn {finding['turn']}"
+    if finding["where"]:
+        place += f": {finding['where']}"
+    before, after = _marked(finding["before"] or "", finding["after"] or "")
+    return Miss(title, place, before, after, finding["fix"])
+
+
+def _marked(before: str, after: str) -> tuple[list[Piece], list[Piece]]:
+    """Splits both excerpts into the words that they share and those that differ."""
+    old_words, new_words = _WORD_OR_SIGN.findall(before), _WORD_OR_SIGN.findall(after)
+    matcher = SequenceMatcher(str.isspace, old_words, new_words, autojunk=False)
+    old, new = [], []
+    for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if old_end > old_start:
+            old.append(Piece("".join(old_words[old_start:old_end]), change != "equal"))
+        if new_end > new_start:
+            new.append(Piece("".join(new_words[new_start:new_end]), change != "equal"))
+    return old, new
