@@ -148,6 +148,7 @@ def test_an_offload_tier_gives_back_what_the_device_evicted(build, args):
 def test_versions_choose_their_rules():
     assert rules.llamacpp_rules("conda-forge llama.cpp-9222-cpu_mkl_h261e0c4_0") is rules.LLAMACPP_B9222
     assert rules.llamacpp_rules("b10488-0c1e570") is rules.LLAMACPP_CURRENT
+    assert rules.llamacpp_rules("b0-unknown") is rules.llamacpp_rules("b1-f5e6915") is rules.LLAMACPP_CURRENT
     assert rules.vllm_rules("0.32.0+cpu") is rules.VLLM_0_32
 
 

@@ -66,7 +66,8 @@ def vllm_rules(version: str | None) -> VllmRules:
 
 def llamacpp_rules(version: str | None) -> LlamaCppRules:
     """Chooses by a build such as `b9222-3c585b3`, or a conda package's name. None gets the newest rules."""
-    if version is None:
+    # A build from an archive or a shallow clone cannot count its commits, and calls itself b0 or b1.
+    if version is None or version.startswith(("b0-", "b1-")):
         return LLAMACPP_CURRENT
     found = re.search(r"(?:^|\bb|llama\.cpp-)(\d{4,})", version.lower())
     if not found:
