@@ -36,7 +36,8 @@ async def find_caching(prober: Prober, tokens: int) -> Caching:
         pairs.append(await _pair(prober, tokens))
         if is_hit(pairs[-1].cold.reply, pairs[-1].warm.reply):
             return _counted_hit(prober, pairs)
-        await prober.time_floor()
+        if len(pairs) % 2:
+            await prober.time_floor()
         cold_s, warm_s = [pair.cold.ttft_s for pair in pairs], [pair.warm.ttft_s for pair in pairs]
         by_time = caching_by_time(cold_s, warm_s, prober.floor_s)
         if len(pairs) >= LEAST_PAIRS and _has_counts(pairs):

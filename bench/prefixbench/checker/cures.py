@@ -25,7 +25,8 @@ NO_CURE = "No known option of this template cures it: serve a copy that renders 
 
 
 def with_option(request: Request, option: Json) -> Request:
-    return replace(request, options={**request.options, "chat_template_kwargs": option})
+    earlier = request.options.get("chat_template_kwargs", {})
+    return replace(request, options={**request.options, "chat_template_kwargs": earlier | option})
 
 
 async def find_cure(requests: Sequence[Request], tokenise: Tokenise, template: str | None = None) -> Json | None:

@@ -138,9 +138,7 @@ class _Checker:
         case = Case(name, Outcome.REFUSED, what=f"The server refuses it ({said}).")
         # llama.cpp answers 500 when a template raises an error. Any other fault of the server leaves the case open.
         is_template_error = name is Name.LATE_SYSTEM_MESSAGE and status == HTTPStatus.INTERNAL_SERVER_ERROR
-        is_fault = (
-            status is None or status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
-        )
+        is_fault = status is None or status >= HTTPStatus.TOO_MANY_REQUESTS
         if is_fault and not is_template_error:
             case = Case(name, Outcome.UNSURE, what=f"A request failed ({said}).")
         elif name is Name.LATE_SYSTEM_MESSAGE:

@@ -1,14 +1,16 @@
 """Checks one chat template, with no server: what it rewrites in each case, what that costs, and what cures it."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from prefixbench.caches.base import round_down
-from prefixbench.checker.cures import NO_CURE, cure_words, find_cure, with_option
+from prefixbench.checker.cures import NO_CURE, SWITCHES, cure_words, find_cure, with_option
 from prefixbench.checker.result import Case, LateSystem, Name, Order, Outcome, TemplateCheck, outcome_of
-from prefixbench.checker.template_cases import conversations, judged_steps
+from prefixbench.checker.template_cases import Form, conversations, judged_steps
 from prefixbench.core.errors import UserError
 from prefixbench.core.messages import text_of
 from prefixbench.core.prefix import Tokens, common_prefix
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 NOON = datetime(2026, 3, 3, 12)
 STEP = timedelta(hours=1, minutes=1, seconds=1)  # between requests, so that a clock in the prompt shows
 QUOTED_CHARS = 40
+OTHER_MODE_CASES = {Name.GROWING_CONVERSATION: "A plain turn", Name.TURN_AFTER_REASONING: "A turn after reasoning"}
 FIXED_DATE = {"date_string": "1 Jan 2026"}
 LATE_SYSTEM_FIX = "Send such a note as part of the newest user message."
 
@@ -45,13 +48,19 @@ class TemplateChecker:
         self._replies = ReplyTokeniser(self._tokens_if_accepted)
         self._known: dict[int, Tokens] = {}  # by the identity of a request, as cases share their requests
 
+    def accepted_form(self) -> Form | None:
+        for form in Form:
+            if not self._refusal(conversations(self._opening_tokens, form)[Name.OWN_REPLY][0]):
+                return form
+        return None
+
     async def fill(self, result: TemplateCheck) -> None:
-        cases = conversations(self._opening_tokens, has_system=True)
-        if self._refusal(cases[Name.OWN_REPLY][0]):
-            cases = conversations(self._opening_tokens, has_system=False)
+        form = self.accepted_form()
+        cases = conversations(self._opening_tokens, form or Form.USUAL)
+        if form is None:
             result.error = self._refusal(cases[Name.OWN_REPLY][0])
-            if result.error:
-                return
+            return
+        if form is Form.NO_SYSTEM:
             result.notes.append("The template takes no system message, so it was tried without one.")
         result.order = self._order(cases[Name.TOOL_LOOP][0])
         result.late_system = self._late_system(cases[Name.LATE_SYSTEM_MESSAGE][-1])
@@ -62,7 +71,7 @@ class TemplateChecker:
         text = self._text(with_result)
         drops_results = bool(text) and text_of(with_result.messages[-1])[:40] not in text
         for name, requests in cases.items():
-            if drops_results and requests[0].tools:
+            if drops_results and any(message["role"] == "tool" for message in requests[-1].messages):
                 result.cases.append(Case(name, Outcome.REFUSED, what="The template leaves the tools' results out."))
                 continue
             try:
@@ -70,6 +79,26 @@ class TemplateChecker:
             except UserError as error:
                 case = Case(name, Outcome.REFUSED, what=_reason(error))
             result.cases.append(_as_late_system(case, result.late_system) if name is Name.LATE_SYSTEM_MESSAGE else case)
+
+    async def other_mode_note(self, usual: TemplateCheck) -> str | None:
+        """Says which cases change when reasoning is switched the other way than the template's default."""
+        cases = conversations(self._opening_tokens, self.accepted_form() or Form.USUAL)
+        chat = cases[Name.OWN_REPLY][0]
+        settings = [{name: value} for switch in SWITCHES for name in switch for value in (True, False)]
+        option = next((each for each in settings if self._text(with_option(chat, each)) != self._text(chat)), None)
+        if option is None:
+            return None
+        sentences = []
+        for before in usual.cases:
+            if before.name in OTHER_MODE_CASES and before.ok is not None:
+                requests = [with_option(request, option) for request in cases[before.name]]
+                self._known.clear()
+                with suppress(UserError):
+                    case = await self._case(before.name, requests)
+                    if case.what != before.what:
+                        loss = f"loses {(case.expected_tokens or 0) - (case.got_tokens or 0):,} tokens"
+                        sentences.append(f"{OTHER_MODE_CASES[case.name]} {loss}. {case.what}".strip())
+        return f"With {json.dumps(option)}: {' '.join(sentences)}" if sentences else None
 
     def _text(self, request: Request, now: datetime = NOON) -> str:
         """Gives nothing where the template refuses the request."""
@@ -138,7 +167,7 @@ class TemplateChecker:
             prompt, reply = self._known[id(request)], ""
             if (modelled or name is Name.OWN_REPLY) and place + 1 < len(requests):
                 message = requests[place + 1].messages[len(request.messages)]
-                reply = await self._replies.tokens(ScriptedReply(message), {}) or ""
+                reply = await self._replies.tokens(ScriptedReply(message), request.options) or ""
             shared_tokens = common_prefix(earlier, prompt)
             expected_tokens, got_tokens = len(earlier), shared_tokens
             if modelled:

@@ -1,5 +1,6 @@
 """The conversations on which a chat template is tried. They are the same for every template."""
 
+from enum import Enum, auto
 from functools import cache
 
 from prefixbench.checker.result import Name
@@ -9,12 +10,20 @@ from prefixbench.servers.probes import Probes
 LOOP_SHARE = 0.4  # the size of a long tool result, as a share of the opening
 
 
+class Form(Enum):
+    """The forms of conversation to try, until a template takes one."""
+
+    USUAL = auto()
+    ALWAYS_TOOLS = auto()  # some models have a template of its own for tool use
+    NO_SYSTEM = auto()
+
+
 @cache
-def conversations(opening_tokens: int, has_system: bool) -> dict[Name, list[Request]]:
+def conversations(opening_tokens: int, form: Form) -> dict[Name, list[Request]]:
     """Gives the requests of each case, in the order in which an agent sends them."""
-    probes = Probes(seed=1, has_system=has_system)
+    probes = Probes(seed=1, has_system=form is not Form.NO_SYSTEM)
     opening = probes.opening(opening_tokens)
-    chat = Request(opening.messages)
+    chat = opening if form is Form.ALWAYS_TOOLS else Request(opening.messages)
     second_turn = probes.next_turn(chat)
 
     def loop(with_reasoning: bool) -> list[Request]:

@@ -46,6 +46,8 @@ async def check_template(model_name: str | None, given: str | None, engine: str 
     await checker.fill(result)
     if result.error:
         raise UserError(f"{result.error} Give a chat template for text conversations.")
+    if note := await checker.other_mode_note(result):
+        result.notes.append(note)
     return result
 
 
