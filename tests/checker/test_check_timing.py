@@ -20,7 +20,7 @@ from prefixbench.checker.timing import Scale, caching_by_time
     ],
 )
 def test_caching_by_time(cold_s, warm_s, verdict):
-    assert caching_by_time(cold_s, warm_s, floor_s=0.05) is verdict
+    assert caching_by_time(cold_s, warm_s, [0.05, 0.06]) is verdict
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -32,7 +32,7 @@ def test_noise_seldom_gives_the_wrong_answer(caching, noise_s):
         return [seconds + rng.expovariate(1 / noise_s) for _ in range(count)]
 
     verdicts = [
-        caching_by_time(noisy(1, 3), noisy(0.1 if caching else 1.05, 3), min(noisy(0.05, 3))) for _ in range(1000)
+        caching_by_time(noisy(1, 3), noisy(0.1 if caching else 1.05, 3), noisy(0.05, 3)) for _ in range(1000)
     ]
     assert verdicts.count(not caching) <= 20
     if noise_s < 0.1:

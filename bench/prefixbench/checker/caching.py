@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from prefixbench.checker.prober import Prober, Sent
 from prefixbench.checker.result import Evidence
-from prefixbench.checker.timing import LEAST_PAIRS, MISS_SHARE, Scale, caching_by_time
+from prefixbench.checker.timing import DEPTH_FACTOR, LEAST_PAIRS, MISS_SHARE, Scale, caching_by_time
 from prefixbench.servers.probes import LARGE_BLOCK_PROBE_TOKENS, is_hit
 
 MOST_PAIRS = 6
@@ -24,8 +24,11 @@ class Caching:
     pairs: list[Pair]
 
     def scale(self, prober: Prober) -> Scale:
-        """Gives what turns a time into tokens, from the cold controls."""
-        return Scale(max(0, prober.floor_s - prober.tiny[0].prompt_tokens * prober.token_s / 2), prober.token_s)
+        """Gives what turns a time into tokens, from the cold controls and the quickest hit."""
+        quickest = min(self.pairs, key=lambda pair: pair.warm.ttft_s)
+        new_tokens = quickest.warm.prompt_tokens - (quickest.warm.reply.cached_tokens or quickest.cold.prompt_tokens)
+        floor_s = max(0, quickest.warm.ttft_s - DEPTH_FACTOR * new_tokens * prober.token_s)
+        return Scale(min(floor_s, 2 * prober.floor_s), prober.token_s)
 
 
 async def find_caching(prober: Prober, tokens: int) -> Caching:
@@ -39,7 +42,7 @@ async def find_caching(prober: Prober, tokens: int) -> Caching:
         if len(pairs) % 2:
             await prober.time_floor()
         cold_s, warm_s = [pair.cold.ttft_s for pair in pairs], [pair.warm.ttft_s for pair in pairs]
-        by_time = caching_by_time(cold_s, warm_s, prober.floor_s)
+        by_time = caching_by_time(cold_s, warm_s, [sent.ttft_s for sent in prober.tiny])
         if len(pairs) >= LEAST_PAIRS and _has_counts(pairs):
             break
     if by_time or not _has_counts(pairs):

@@ -9,23 +9,28 @@ LEAST_PAIRS = 3
 # A hit takes less than the first share of a cold prompt's time, and a miss more than the second.
 HIT_SHARE, MISS_SHARE = 0.45, 0.75
 LEAST_PREFILL_S = 0.03  # below this, reading and tokenising the request may be most of the time
-STEADY_FACTOR = 1.5  # how far the second quickest cold control may be from the quickest
+STEADY_SHARE = 0.3  # of a cold prompt's time: how far two like requests may differ on a quiet server
 DEPTH_FACTOR = 2  # a prompt's last token costs at most twice its average token
+CLEAR_FACTOR = 4  # a cold prompt must take this many times the floor before a partial loss can be seen
+MOST_SHARE = 0.6  # otherwise only a loss of this share of the prompt counts
 
 
-def caching_by_time(cold_s: Sequence[float], warm_s: Sequence[float], floor_s: float) -> bool | None:
-    """Compares new prompts with their next turns. `floor_s` is the time of a tiny request. None is "cannot tell"."""
+def caching_by_time(cold_s: Sequence[float], warm_s: Sequence[float], tiny_s: Sequence[float]) -> bool | None:
+    """Compares the times of new prompts, of their next turns and of tiny requests. None is "cannot tell"."""
     if len(cold_s) < LEAST_PAIRS:
         return None
-    quickest_s, second_s = (seconds - floor_s for seconds in sorted(cold_s)[:2])
-    if quickest_s < max(LEAST_PREFILL_S, floor_s / 2):
+    floor_s = min(tiny_s)
+    prefill_s = min(cold_s) - floor_s
+    if prefill_s < max(LEAST_PREFILL_S, floor_s / 2):
         return None
-    shares = [(seconds - floor_s) / quickest_s for seconds in warm_s]
+    shares = [(seconds - floor_s) / prefill_s for seconds in warm_s]
     hits = sum(share < HIT_SHARE for share in shares)
     # One slow turn among five is put down to noise.
     if hits >= len(shares) - len(shares) // 5:
         return True
-    if min(shares) > MISS_SHARE and second_s < STEADY_FACTOR * quickest_s:
+    # Noise alone can make every turn slow, so a miss counts only if the quickest tries of each kind agree.
+    gaps_s = [sorted(times_s)[1] - min(times_s) for times_s in (cold_s, warm_s, tiny_s)]
+    if min(shares) > MISS_SHARE and max(gaps_s) < STEADY_SHARE * prefill_s:
         return False
     return None
 
@@ -47,4 +52,7 @@ class Scale:
         lost_tokens -= (DEPTH_FACTOR - 1) * new_tokens
         if lost_tokens <= min(slight_tokens(expected_tokens), expected_tokens / 3):
             return Outcome.KEPT
-        return Outcome.LOST if lost_tokens > DEPTH_FACTOR * slight_tokens(expected_tokens) else Outcome.UNSURE
+        # Where much of the time is not prefill, that part may grow with the messages, and pass for a partial loss.
+        is_clear = expected_tokens * self.token_s > CLEAR_FACTOR * self.floor_s
+        least_tokens = DEPTH_FACTOR * slight_tokens(expected_tokens) if is_clear else MOST_SHARE * expected_tokens
+        return Outcome.LOST if lost_tokens > least_tokens else Outcome.UNSURE
