@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import PREFIXBENCH, check, missed, printing_url
+from harness import check, missed, printing_url
 from prefixbench.checker.result import Evidence
 from prefixbench.checker.server import check_server
 from prefixbench.config.server import ServerConfig
@@ -14,7 +14,8 @@ from prefixbench.models import CPU_MODEL
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from count_hider import counts_hidden
 
-LIMIT_S = 12  # prompts are sized to the limit, so these are shorter, and harder to judge, than those of a whole check
+SERVE = (sys.executable, "-m", "prefixbench", "serve", "llamacpp")
+LIMIT_S = 30
 
 
 def timing_verdicts(work: Path | None = None, tries: int = 20, *settings: str) -> None:
@@ -22,7 +23,7 @@ def timing_verdicts(work: Path | None = None, tries: int = 20, *settings: str) -
     for caching in (True, False):
         options = [word for setting in (f"server.caching={caching}", *settings) for word in ("--set", setting)]
         with (
-            printing_url(PREFIXBENCH, "serve", "llamacpp", "--model", CPU_MODEL, *options) as url,
+            printing_url(*SERVE, "--model", CPU_MODEL, *options) as url,
             counts_hidden(url) as hidden,
         ):
             began = time.perf_counter()

@@ -36,7 +36,11 @@ async def find_caching(prober: Prober, tokens: int) -> Caching:
     pairs: list[Pair] = []
     by_time = None
     while len(pairs) < MOST_PAIRS and by_time is None and (not pairs or _has_time(prober, pairs[-1])):
-        pairs.append(await _pair(prober, tokens))
+        # The prompt that measured the server's speed serves as the first control, if it is about as long.
+        cold = prober.cold[-1]
+        if pairs or not 0.8 * tokens < cold.prompt_tokens < 1.4 * tokens:
+            cold = await prober.open(tokens)
+        pairs.append(await _pair(prober, cold))
         if is_hit(pairs[-1].cold.reply, pairs[-1].warm.reply):
             return _counted_hit(prober, pairs)
         if len(pairs) % 2:
@@ -53,8 +57,7 @@ async def find_caching(prober: Prober, tokens: int) -> Caching:
     return await _beyond_one_block(prober, found) if found.works is False else found
 
 
-async def _pair(prober: Prober, tokens: int) -> Pair:
-    cold = await prober.open(tokens)
+async def _pair(prober: Prober, cold: Sent) -> Pair:
     return Pair(cold, await prober.send(prober.probes.next_turn(cold.request)))
 
 
@@ -95,7 +98,7 @@ async def _beyond_one_block(prober: Prober, off: Caching) -> Caching:
     doubt = f"Prompts of {sent_tokens:,} tokens were not reused, but the server's blocks may be larger than that."
     if needed_tokens > 0.8 * prober.context_tokens or 2.5 * needed_tokens > prober.affordable_tokens(prober.left_s):
         return Caching(None, off.evidence, f"{doubt} Longer ones did not fit: raise --seconds.", off.pairs)
-    pair = await _pair(prober, needed_tokens)
+    pair = await _pair(prober, await prober.open(needed_tokens))
     if is_hit(pair.cold.reply, pair.warm.reply):
         return _counted_hit(prober, [pair])
     if off.evidence is Evidence.TIMING and pair.warm.ttft_s < MISS_SHARE * pair.cold.ttft_s:

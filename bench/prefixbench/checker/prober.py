@@ -43,8 +43,7 @@ class Prober:
     def __init__(self, server: Server, deadline_s: float) -> None:
         """`deadline_s` is a time of the event loop's clock."""
         self.server, self._deadline_s = server, deadline_s
-        self.probes = Probes(secrets.token_hex())
-        self.tools_refusal: str | None = None
+        self.probes = Probes(secrets.token_hex(), has_tools=False)  # tools would lengthen the smallest prompts
         self.tiny: list[Sent] = []
         self.cold: list[Sent] = []  # every request that shared nothing with an earlier one
         self._tokens_per_estimate = 1.0  # the server's tokens for each that `request_tokens` counts
@@ -100,17 +99,11 @@ class Prober:
 
     async def warm_up(self) -> None:
         """Finds a form of request that the server takes. Its first answer may have waited for the model to load."""
-        first_refusal = None
-        for has_tools, has_system in ((True, True), (False, True), (False, False)):
-            self.probes.has_tools, self.probes.has_system = has_tools, has_system
-            try:
-                await self.send(self.probes.opening(TINY_TOKENS))
-                break
-            except RefusedError as refusal:
-                first_refusal = first_refusal or str(refusal)
-                if not has_system:
-                    raise
-        self.tools_refusal = first_refusal
+        try:
+            await self.send(self.probes.opening(TINY_TOKENS))
+        except RefusedError:
+            self.probes.has_system = False
+            await self.send(self.probes.opening(TINY_TOKENS))
         await self.time_floor()
 
     async def time_floor(self) -> None:

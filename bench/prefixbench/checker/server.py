@@ -22,12 +22,13 @@ from prefixbench.servers.attached import AttachedServer
 
 WORK_SHARE = 0.87  # of the time limit; the rest is for starting and printing
 PREFILLS_IN_LIMIT = 24  # an opening is sized to take this part of the time limit
+SHORT_PREFILL_S = 0.5
 MOST_TIMED_TRIES = 3
 _NO_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 
 
 async def check_server(config: ServerConfig, limit_s: float, only_caching: bool = False) -> ServerCheck:
-    """With `only_caching`, it stops as soon as it knows whether the server caches at all."""
+    """With `only_caching`, it sends shorter prompts, and stops once it knows whether the server caches at all."""
     deadline_s = asyncio.get_running_loop().time() + WORK_SHARE * limit_s
     server, checker = AttachedServer(config), None
     try:
@@ -56,7 +57,8 @@ class _Checker:
     async def run(self, only_caching: bool) -> None:
         prober, result = self._prober, self.result
         await prober.warm_up()
-        tokens = await prober.opening_tokens(self._limit_s / PREFILLS_IN_LIMIT)
+        prefill_s = SHORT_PREFILL_S if only_caching else self._limit_s / PREFILLS_IN_LIMIT
+        tokens = await prober.opening_tokens(prefill_s)
         caching = await find_caching(prober, tokens)
         result.caching, result.evidence, result.reason = caching.works, caching.evidence, caching.reason
         if caching.evidence is Evidence.TIMING:
@@ -70,6 +72,7 @@ class _Checker:
             return
         growing = self._cases[Name.GROWING_CONVERSATION]
         reuses = False if caching.works is False else growing.ok or None
+        prober.probes.has_tools = False
         with suppress(RefusedError):
             await measure_speeds(prober, result, reuses)
         await try_long_prompt(prober, result)
@@ -83,14 +86,13 @@ class _Checker:
         return Case(name, Outcome.LOST, pair.cold.prompt_tokens, got_tokens, "The whole prompt is computed again.", fix)
 
     async def _play_cases(self, caching: Caching, tokens: int) -> None:
-        player = Player(self._prober, tokens, caching.pairs[-1].warm)
-        if caching.evidence is Evidence.TIMING:  # the controls came after that conversation, and may have displaced it
-            await player.start_anew()
+        player = Player(self._prober, tokens)
         self._cases = {name: Case(name, Outcome.NOT_TRIED, what="There was no time left.") for name in player.plays()}
+        await player.start()
         for name in player.plays():
-            if name is Name.TOOL_LOOP and self._prober.tools_refusal:
-                what = f"The server refuses tools ({self._prober.tools_refusal})."
-                self._cases[name] = Case(name, Outcome.REFUSED, what=what, fix="Agents need tool calls switched on.")
+            if name in (Name.TOOL_LOOP, Name.TURN_AFTER_REASONING) and player.tools_refusal:
+                what = f"The server refuses tools ({player.tools_refusal})."
+                self._cases[name] = Case(name, Outcome.REFUSED, what=what, fix="Most agents need them switched on.")
                 continue
             try:
                 await self._play(name, player, caching)
@@ -148,8 +150,6 @@ class _Checker:
     def finished(self) -> ServerCheck:
         result, prober = self.result, self._prober
         result.cases = [*self._cases.values(), *result.cases]
-        if result.caching and not result.cases:
-            result.cases = [Case(Name.GROWING_CONVERSATION, Outcome.NOT_TRIED)]
         cold = [sent for sent in (*prober.tiny, *prober.cold) if sent.reply.ttft_s is not None]
         result.timings[:0] = [sent.timing(sent.reply.cached_tokens or 0) for sent in cold]
         if cold and cold[0].reply.prompt_tokens is None:

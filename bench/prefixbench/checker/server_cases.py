@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from prefixbench.checker.other_apis import body_in
-from prefixbench.checker.prober import LEAST_TOKENS, Prober, Sent
+from prefixbench.checker.prober import LEAST_TOKENS, Prober, RefusedError, Sent
 from prefixbench.checker.result import Name
 from prefixbench.checker.template_cases import LOOP_SHARE
 from prefixbench.core.estimate import request_tokens
@@ -28,9 +28,21 @@ class Step:
 
 
 class Player:
-    def __init__(self, prober: Prober, tokens: int, last: Sent) -> None:
-        """`last` is the latest request of a conversation whose opening had `tokens`."""
-        self._prober, self._probes, self._tokens, self._last = prober, prober.probes, tokens, last
+    _last: Sent  # the conversation's latest request, from `start` on
+
+    def __init__(self, prober: Prober, tokens: int) -> None:
+        """`tokens` is the size of a conversation's opening."""
+        self._prober, self._probes, self._tokens = prober, prober.probes, tokens
+        self.tools_refusal: str | None = None
+
+    async def start(self) -> None:
+        """Opens the conversation, with a tool if the server takes one."""
+        self._probes.has_tools = True
+        try:
+            self._last = await self._prober.open(self._tokens)
+        except RefusedError as refusal:
+            self._probes.has_tools, self.tools_refusal = False, str(refusal)
+            self._last = await self._prober.open(self._tokens)
 
     def plays(self) -> dict[Name, Callable[[], Awaitable[list[Step]]]]:
         """Gives the cases in the order in which to play them. Each can be played again."""
@@ -50,10 +62,7 @@ class Player:
     async def make_room(self) -> None:
         """Starts the conversation anew if one more case might outgrow the context."""
         if self._last.prompt_tokens + self._loop_tokens + LEAST_TOKENS > 0.9 * self._prober.context_tokens:
-            await self.start_anew()
-
-    async def start_anew(self) -> None:
-        self._last = await self._prober.open(self._tokens)
+            self._last = await self._prober.open(self._tokens)
 
     @property
     def _loop_tokens(self) -> int:
@@ -87,8 +96,7 @@ class Player:
         return [await self._go_on(self._probes.tool_step(self._last.request)) for _ in range(2)]
 
     async def _turn_after_reasoning(self) -> list[Step]:
-        if self._probes.has_tools:
-            await self._go_on(self._probes.tool_step(self._last.request, self._prober.text_tokens(self._loop_tokens)))
+        await self._go_on(self._probes.tool_step(self._last.request, self._prober.text_tokens(self._loop_tokens)))
         return [await self._go_on(self._probes.next_turn(self._last.request, self._probes.answer(with_reasoning=True)))]
 
     async def _side_call(self) -> list[Step]:

@@ -14,8 +14,8 @@ class Form(Enum):
     """The forms of conversation to try, until a template takes one."""
 
     USUAL = auto()
-    ALWAYS_TOOLS = auto()  # some models have a template of its own for tool use
-    NO_SYSTEM = auto()
+    CHAT_WITHOUT_TOOLS = auto()
+    NO_SYSTEM = auto()  # and no tools in plain chat
 
 
 @cache
@@ -23,7 +23,7 @@ def conversations(opening_tokens: int, form: Form) -> dict[Name, list[Request]]:
     """Gives the requests of each case, in the order in which an agent sends them."""
     probes = Probes(seed=1, has_system=form is not Form.NO_SYSTEM)
     opening = probes.opening(opening_tokens)
-    chat = opening if form is Form.ALWAYS_TOOLS else Request(opening.messages)
+    chat = opening if form is Form.USUAL else Request(opening.messages)
     second_turn = probes.next_turn(chat)
 
     def loop(with_reasoning: bool) -> list[Request]:

@@ -1,5 +1,6 @@
 """Finds the template to check: a model's own, a file, or each file of a folder."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +32,7 @@ async def check_template(model_name: str | None, given: str | None, engine: str 
         raise UserError(f"{given or model_name} has no chat template: give a Jinja file with --chat-template.")
     result = TemplateCheck(file.name if file and given else f"the template of {model_name}", model_name)
     dialect = facts_of(engine or DEFAULT_ENGINE).dialect
+    template = _with_plain_blocks(template)
     if model and model.has_tokenizer:
         prompter = Prompter.of_model(model, template, dialect)
     else:
@@ -69,11 +71,17 @@ async def check_folder(folder: Path) -> FolderCheck:
     for file in files:
         result = TemplateCheck(str(file.relative_to(folder)))
         try:
-            await TemplateChecker(Prompter.approximate(_read(file)), OPENING_TOKENS).fill(result)
+            await TemplateChecker(Prompter.approximate(_with_plain_blocks(_read(file))), OPENING_TOKENS).fill(result)
         except UserError as error:
             result.error = str(error)
         results.append(result)
     return FolderCheck(results)
+
+
+def _with_plain_blocks(template: str) -> str:
+    """Turns transformers' `generation` block into one that trims the white space around it in the same way."""
+    template = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", template)
+    return re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", template)
 
 
 def _read(file: Path) -> str:
