@@ -11,7 +11,6 @@ MOST_SENT_TOKENS = 400_000
 EXCESS = 1.25  # how far the prompt goes beyond the context
 WHOLE_SHARE = 0.9  # a count below this share of what was sent shows a cut
 _TOO_LONG = (None, HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
-FIX = "Raise the server's context to at least 32,768 tokens (on Ollama, OLLAMA_CONTEXT_LENGTH)."
 
 
 def _probe_tokens(prober: Prober) -> int | None:
@@ -39,11 +38,12 @@ async def try_long_prompt(prober: Prober, result: ServerCheck) -> None:
         if refusal.reply.http_status in _TOO_LONG:
             result.cuts_prompts = False
         return
-    if sent.prompt_tokens >= WHOLE_SHARE * tokens:
+    if sent.prompt_tokens > (result.context_tokens or WHOLE_SHARE * tokens):
         result.notes.append(f"A prompt of {sent.prompt_tokens:,} tokens arrived whole. Longer ones were not tried.")
         return
     result.cuts_prompts = True
     result.context_tokens = result.context_tokens or sent.prompt_tokens
     what = f"The server cut the prompt to {sent.prompt_tokens:,} tokens, and answered as if nothing had happened."
     if result.context_tokens < AGENT_CONTEXT_TOKENS:
-        result.cases.append(Case(Name.LONG_PROMPT, Outcome.LOST, tokens, sent.prompt_tokens, what, FIX))
+        fix = f"A coding agent needs 32,768 tokens or more: {prober.server.facts.fixes.context}."
+        result.cases.append(Case(Name.LONG_PROMPT, Outcome.LOST, tokens, sent.prompt_tokens, what, fix))

@@ -3,13 +3,12 @@
 import asyncio
 import secrets
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from prefixbench.checker.result import Timing
-from prefixbench.core.errors import RunError, UserError
+from prefixbench.core.errors import RunError
 from prefixbench.core.estimate import request_tokens
 from prefixbench.core.requests import Reply, Request
-from prefixbench.servers.probes import Probes
+from prefixbench.servers.probes import Probes, require_key
 from prefixbench.servers.server import Server
 
 TINY_TOKENS = 8
@@ -80,8 +79,8 @@ class Prober:
     def checked(self, request: Request, reply: Reply) -> Sent:
         if reply.server_lost:
             raise RunError(f"The server stopped answering: {reply.error}.")
-        if reply.http_status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) and not self.tiny:
-            raise UserError(f"The server wants a key ({reply.error}): set {self.server.config.api_key_env}.")
+        if not self.tiny:  # later on, only one of its APIs may be closed to us
+            require_key(reply, self.server.config.api_key_env)
         if reply.error:
             raise RefusedError(reply)
         # A parser may hold all tokens back. The few that are asked for then count towards the wait.
@@ -89,7 +88,7 @@ class Prober:
         return Sent(request, reply, reply.prompt_tokens or request_tokens(request), ttft_s)
 
     async def send(self, request: Request) -> Sent:
-        return self.checked(request, await self.server.send(request))
+        return self.checked(request, await self.server.send_adapting(request))
 
     async def open(self, tokens: int) -> Sent:
         """Starts a conversation that the server has never seen."""

@@ -19,12 +19,12 @@ from prefixbench.config.server import ServerConfig
 from prefixbench.core.errors import RunError
 from prefixbench.models.shape import Kind
 from prefixbench.servers.attached import AttachedServer
+from prefixbench.servers.server import NO_SUCH_ROUTE
 
 WORK_SHARE = 0.87  # of the time limit; the rest is for starting and printing
 PREFILLS_IN_LIMIT = 24  # an opening is sized to take this part of the time limit
 SHORT_PREFILL_S = 0.5
 MOST_TIMED_TRIES = 3
-_NO_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
 
 
 async def check_server(config: ServerConfig, limit_s: float, only_caching: bool = False) -> ServerCheck:
@@ -92,7 +92,8 @@ class _Checker:
         for name in player.plays():
             if name in (Name.TOOL_LOOP, Name.TURN_AFTER_REASONING) and player.tools_refusal:
                 what = f"The server refuses tools ({player.tools_refusal})."
-                self._cases[name] = Case(name, Outcome.REFUSED, what=what, fix="Most agents need them switched on.")
+                fix = f"Most agents need them: {self._server.facts.fixes.tools}."
+                self._cases[name] = Case(name, Outcome.REFUSED, what=what, fix=fix)
                 continue
             try:
                 await self._play(name, player, caching)
@@ -131,7 +132,7 @@ class _Checker:
     def _note_refusal(self, name: Name, refusal: RefusedError) -> None:
         status = refusal.reply.http_status
         self._tries.pop(name, None)
-        if name in OTHER_APIS and status in _NO_ROUTE:
+        if name in OTHER_APIS and status in NO_SUCH_ROUTE:
             del self._cases[name]
             api = "Messages" if name is Name.MESSAGES_API else "Responses"
             self.result.notes.append(f"The server has no {api} API.")
@@ -154,6 +155,10 @@ class _Checker:
         result.timings[:0] = [sent.timing(sent.reply.cached_tokens or 0) for sent in cold]
         if cold and cold[0].reply.prompt_tokens is None:
             result.notes.append("The server counts no tokens at all, so every size here is an estimate.")
+        if result.cuts_prompts is None and result.context_tokens and self._server.facts.may_truncate:
+            result.notes.append(
+                f"Keep prompts within {result.context_tokens:,} tokens: it may cut longer ones silently."
+            )
         if Name.FORK in self._tries:
             result.rolls_back = self._rolls_back(self._tries[Name.FORK][-1][0].earlier.prompt_tokens)
         return result

@@ -1,9 +1,11 @@
 """The conversations on which a chat template is tried. They are the same for every template."""
 
+from dataclasses import replace
 from enum import Enum, auto
 from functools import cache
 
 from prefixbench.checker.result import Name
+from prefixbench.core.messages import Message
 from prefixbench.core.requests import Request
 from prefixbench.servers.probes import Probes
 
@@ -29,7 +31,7 @@ def conversations(opening_tokens: int, form: Form) -> dict[Name, list[Request]]:
     def loop(with_reasoning: bool) -> list[Request]:
         first = probes.tool_step(opening, int(LOOP_SHARE * opening_tokens), with_reasoning)
         second = probes.tool_step(first, with_reasoning=with_reasoning)
-        return [opening, first, second, probes.next_turn(second, probes.answer(with_reasoning))]
+        return [opening, *map(_with_thinking, (first, second, probes.next_turn(second, probes.answer(with_reasoning))))]
 
     reasoned, unreasoned = loop(with_reasoning=True), loop(with_reasoning=False)
     return {
@@ -41,6 +43,15 @@ def conversations(opening_tokens: int, form: Form) -> dict[Name, list[Request]]:
         Name.TURN_AFTER_TOOLS: unreasoned,
         Name.LATE_SYSTEM_MESSAGE: [chat, probes.late_system(chat)],
     }
+
+
+def _with_thinking(request: Request) -> Request:
+    """Offers reasoning under the name `thinking` too, as transformers does."""
+    messages: list[Message] = [
+        {**message, "thinking": message["reasoning"]} if "reasoning" in message else message
+        for message in request.messages
+    ]
+    return replace(request, messages=messages)
 
 
 def judged_steps(name: Name, requests: list[Request]) -> range:

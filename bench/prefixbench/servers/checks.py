@@ -10,9 +10,6 @@ from prefixbench.core.messages import (
     assistant,
     function_tool,
     split_system,
-    system_message,
-    tool_call,
-    tool_result,
     user,
     with_text,
 )
@@ -20,15 +17,13 @@ from prefixbench.core.requests import Reply, Request
 from prefixbench.core.room import require_room
 from prefixbench.core.thinking import CLOSING, OPENING
 from prefixbench.core.truncation import too_short
-from prefixbench.core.writer import NOUNS, Writer
+from prefixbench.core.writer import NOUNS
 from prefixbench.engines.launching import Reset
 from prefixbench.servers.launched import LaunchedServer
+from prefixbench.servers.probes import CHANCE_TOKENS, LARGE_BLOCK_PROBE_TOKENS, Probes, is_hit, require_key
 from prefixbench.servers.server import Server, new_nonce
 
-# Hybrid models cache in blocks of hundreds of tokens, and hosted APIs from 1,024 on.
-PROBE_SIZES_TOKENS = (200, 1400, 5000, 20_000)
-# What can match by chance: a nonce's first digits, and the tool name before it.
-CHANCE_TOKENS = 16
+PROBE_SIZES_TOKENS = (200, LARGE_BLOCK_PROBE_TOKENS, 5000, 20_000)
 PADDING = "One two three four. "
 PASSING_FAULTS = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
@@ -48,23 +43,23 @@ class Checks:
     _reset_is_proven: bool = False
     _resets: list[Reset] = field(default_factory=list)
 
+    def _fresh_probes(self) -> Probes:
+        self._probes_made += 1
+        # On a launched server they are seeded, so that a rerun meets the same cache state.
+        seed = secrets.token_hex() if self.server.config.url else self._probes_made
+        return Probes(seed, has_tools=self.renders_tools is not False)
+
     def _fresh_probe(self) -> Request:
         """Text that this server has never seen, and that differs from the last probe in its first word."""
-        self._probes_made += 1
-        # On a launched server it is seeded, so that a rerun meets the same cache state.
-        writer = Writer(secrets.token_hex() if self.server.config.url else self._probes_made)
-        word = NOUNS[self._probes_made % len(NOUNS)]
-        tool = function_tool(f"{word}_{writer.hex(6)}", writer.sentence(), {"query": {"type": "string"}}, ["query"])
-        system = system_message(f"{word} {writer.hex(8)}. {writer.prose(self._probe_tokens)}")
-        return Request([system, user(writer.sentence())], [tool] if self.renders_tools is not False else [])
+        probes = self._fresh_probes()
+        return probes.opening(self._probe_tokens, first_word=NOUNS[self._probes_made % len(NOUNS)])
 
     async def _send(self, request: Request) -> Reply:
         return self._succeeded(await self.server.send_adapting(request))
 
     def _succeeded(self, reply: Reply) -> Reply:
         if reply.error:
-            if reply.http_status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                raise UserError(f"The server wants a key ({reply.error}): set {self.server.config.api_key_env}.")
+            require_key(reply, self.server.config.api_key_env)
             what = f"A test request failed: {reply.error.rstrip('.')}"
             raise self.server.failure(what)
         return reply
@@ -114,16 +109,13 @@ class Checks:
 
         That reply also shows whether the model reasons.
         """
-        probe = self._fresh_probe()
-        messages = list(probe.messages)
-        for number, tokens in enumerate((min(500, self.server.context // 8), 100)):
-            text, call_id = Writer(self._probes_made + number).prose(tokens), f"warmup00{number}"
-            if probe.tools:
-                call = tool_call(call_id, probe.tools[0]["function"]["name"], {"query": "notes"})
-                messages += [call, tool_result(call_id, text)]
+        request, probes = self._fresh_probe(), self._fresh_probes()
+        for text_tokens, output_tokens in ((min(500, self.server.context // 8), 1), (100, 8)):
+            if request.tools:
+                request = probes.tool_step(request, text_tokens, with_reasoning=False)
             else:
-                messages += [assistant("Go on."), user(text)]
-            await self.server.send(Request(list(messages), probe.tools, max_tokens=1 + 7 * number))
+                request = probes.next_turn(request, tokens=text_tokens)
+            await self.server.send(request.generating(output_tokens))
 
     async def _check_tools(self) -> None:
         probe = self._fresh_probe()
@@ -149,7 +141,7 @@ class Checks:
             miss, hit = await self._send(probe), await self._send(probe)
             self.reports_cached = hit.cached_tokens is not None
             self.unrelated_cached_tokens = miss.cached_tokens or 0
-            self.hits = (hit.cached_tokens or 0) > self.unrelated_cached_tokens + 2 * CHANCE_TOKENS
+            self.hits = is_hit(miss, hit)
             if self.hits and miss.cached_tokens is None:
                 server.omits_zero = True
                 self.notes.append("The server reports cached tokens only on a hit, so an absent count is read as 0.")

@@ -1,7 +1,9 @@
-"""The made-up conversations with which a server or a chat template is tried."""
+"""The made-up conversations with which a server or a chat template is tried, before a run and by `check`."""
 
 from dataclasses import replace
+from http import HTTPStatus
 
+from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Message, assistant, function_tool, system_message, tool_call, tool_result, user
 from prefixbench.core.requests import Reply, Request
 from prefixbench.core.writer import Writer
@@ -19,6 +21,11 @@ def is_hit(cold: Reply, warm: Reply) -> bool:
     return (warm.cached_tokens or 0) > (cold.cached_tokens or 0) + 2 * CHANCE_TOKENS
 
 
+def require_key(reply: Reply, api_key_env: str) -> None:
+    if reply.http_status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        raise UserError(f"The server wants a key ({reply.error}): set {api_key_env}.")
+
+
 def extended(request: Request, *messages: Message) -> Request:
     return replace(request, messages=[*request.messages, *messages])
 
@@ -30,10 +37,11 @@ class Probes:
         self._writer = Writer(seed)
         self.has_tools, self.has_system = has_tools, has_system
 
-    def opening(self, tokens: int) -> Request:
+    def opening(self, tokens: int, first_word: str | None = None) -> Request:
         """Starts a conversation. Its system text and its tool both begin with a nonce, as either may come first."""
         writer = self._writer
-        name, nonce = f"{writer.noun()}_{writer.hex(6)}", f"{writer.noun()} {writer.hex(8)}"
+        word = first_word or writer.noun()
+        name, nonce = f"{word}_{writer.hex(6)}", f"{word} {writer.hex(8)}"
         tool = function_tool(name, writer.sentence(), {"query": {"type": "string", "description": "Words."}}, ["query"])
         rules, task = f"{nonce}. {writer.prose(tokens // 4)}", writer.prose(tokens * 3 // 4)
         messages = [system_message(rules), user(task)] if self.has_system else [user(f"{rules} {task}")]
