@@ -32,7 +32,12 @@ def timing_verdicts(work: Path | None = None, tries: int = 20, *settings: str) -
         not_right = [each for each in results if each.caching is not caching or each.evidence is not Evidence.TIMING]
         wrong = sum(each.caching is (not caching) for each in results)
         detail = f"{len(not_right)} of {tries}, of which {wrong} wrong; {each_s:.1f} s a try"
-        check(f"check by time, caching {'on' if caching else 'off'}: share not right", len(not_right) / tries, 0.05, detail)
+        check(
+            f"check by time, caching {'on' if caching else 'off'}: share not right",
+            len(not_right) / tries,
+            0.05,
+            detail,
+        )
         for each in not_right:
             print(f"  {each.reason}")
 

@@ -31,9 +31,7 @@ def test_noise_seldom_gives_the_wrong_answer(caching, noise_s):
     def noisy(seconds, count):
         return [seconds + rng.expovariate(1 / noise_s) for _ in range(count)]
 
-    verdicts = [
-        caching_by_time(noisy(1, 3), noisy(0.1 if caching else 1.05, 3), noisy(0.05, 3)) for _ in range(1000)
-    ]
+    verdicts = [caching_by_time(noisy(1, 3), noisy(0.1 if caching else 1.05, 3), noisy(0.05, 3)) for _ in range(1000)]
     assert verdicts.count(not caching) <= 20
     if noise_s < 0.1:
         assert verdicts.count(caching) >= 980
