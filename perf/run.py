@@ -7,10 +7,13 @@ from pathlib import Path
 import harness
 import peers
 import scale
+import templates
+import timing_verdicts
 from prefixbench.core import hardware
 
 PARTS = [peers.client, peers.explain, peers.curve]
 PARTS += [scale.start, scale.record, scale.strategies, scale.logs, scale.load, scale.report]
+PARTS += [templates.templates, templates.template_verdicts, timing_verdicts.timing_verdicts]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - {part.__name__ for part in PARTS}:

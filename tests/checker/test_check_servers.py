@@ -51,7 +51,9 @@ def test_one_slot_and_no_host_cache(tmp_path):
     assert all("--cache-ram" in case.fix for case in result.cases if case.ok is False)
 
 
-@pytest.mark.parametrize("model", ["weightless-window", "weightless-recurrent"])
+@pytest.mark.parametrize(
+    "model", ["weightless-window", pytest.param("weightless-recurrent", marks=pytest.mark.engines)]
+)
 def test_a_hybrid_model_loses_a_fork(tmp_path, model):
     result = checked(tmp_path, model=model)
     assert result.caching and lost(result) == ["fork"] and result.rolls_back is False
@@ -77,6 +79,7 @@ def test_a_server_that_cuts_prompts_is_found_and_nothing_is_flushed(fake):
     assert (result.caching, result.block_tokens, result.cuts_prompts, result.context_tokens) == (True, 16, True, 4096)
     assert lost(result) == ["long_prompt"]
     assert {path for path in server.paths if not path.startswith("/api/")} <= {
+        "/",
         "/v1/models",
         "/v1/messages",
         "/v1/responses",
