@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from prefixbench.analysis.tables import Run, load
     from prefixbench.api.checks import check
+    from prefixbench.api.plans import plan
     from prefixbench.api.runs import run, simulate
     from prefixbench.core.errors import RunError, UserError
     from prefixbench.core.requests import Reply, Request
@@ -26,6 +27,7 @@ _HOMES = {
     "load": "analysis.tables",
     "make_strategy": "strategies",
     "check": "api.checks",
+    "plan": "api.plans",
     "run": "api.runs",
     "simulate": "api.runs",
     "explain": "misses.explanation",
@@ -48,6 +50,7 @@ __all__ = [
     "figures",
     "load",
     "make_strategy",
+    "plan",
     "run",
     "simulate",
 ]

@@ -48,8 +48,6 @@ class Simulated:
         return self._prompter.count(request)
 
     async def require_possible(self, arm: Arm, rehearsal: Rehearsal) -> None:
-        if arm.server.routing == "cache_aware":
-            raise UserError("A router's cache_aware policy is not modelled: simulate sticky or round_robin.")
         if arm.scripted_summary_tokens is None and rehearsal.asks_model:
             raise UserError(f"No model can write the summaries of {arm.name} here: add --set summaries=scripted.")
         self._has_summaries |= rehearsal.asks_model
@@ -71,7 +69,7 @@ class Simulated:
 
     @asynccontextmanager
     async def cold_start(self, arm_pass: Pass) -> AsyncIterator[None]:
-        self._server.cold_start(sticky=arm_pass.arm.server.routing == "sticky")
+        self._server.cold_start(arm_pass.arm.server.routing)
         arm_pass.result.cold = "simulated"
         yield
 

@@ -83,4 +83,5 @@ def _of_run(folder: Path) -> Measurements:
     overlapping = [sorted(each, key=lambda timed: timed.sent_s)[:MOST_OVERLAPPING] for each in passes.values()]
     flags = UserFlags(server.get("command") or ())
     batching = batching_of(server["engine"], flags, server.get("device") != "cpu", server.get("slots"))
-    return Measurements(server["engine"], server["model"], batching, alone, overlapping, server.get("cache_tokens"))
+    model = server["model"] or "a model"
+    return Measurements(server["engine"], model, batching, alone, overlapping, server.get("cache_tokens"))

@@ -83,6 +83,15 @@ class Scheduler:
     def add(self, job: Job) -> None:
         self._waiting.append(job)
 
+    def store(self, tokens: Tokens, slot: int | None) -> bool:
+        """Puts tokens into the cache as a request would, but in no time. Gives False if there is no room."""
+        match = self.cache.match(tokens, slot)
+        if not self.cache.hold(match, len(tokens)):
+            return False
+        self.cache.insert(match, tokens, finished=True)
+        self.cache.release(match)
+        return True
+
     def next_batch(self) -> Batch:
         """Chooses what to compute next, and makes room for it. There must be a job."""
         if self._batching.prefills_apart:

@@ -3,28 +3,29 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from prefixbench.caches import Match
-from prefixbench.core.dispatch import Dispatcher
 from prefixbench.core.errors import UserError
 from prefixbench.core.prefix import Tokens
 from prefixbench.core.requests import Reply, Request, Route
 from prefixbench.engines.description import describe_own
 from prefixbench.engines.parts import modeller_of
 from prefixbench.engines.resolved import Resolved
+from prefixbench.engines.scheduling import batching_of
 from prefixbench.engines.setup import Setup
 from prefixbench.models.reply_tokens import ReplyTokeniser
 from prefixbench.results.meta import ServerDescription
+from prefixbench.simulator.costs import UNTIMED
+from prefixbench.simulator.replica import Replica
+from prefixbench.simulator.routing import Router
+from prefixbench.simulator.scheduler import UNKNOWN_TOKEN, Job, Scheduler
 
 if TYPE_CHECKING:
     from prefixbench.simulator.timing import Timing
 
-UNKNOWN_TOKEN = chr(0xFFFFF)  # stands for generated text, which no later prompt repeats
-UNTIMED_S = 1e-6
 MACHINES = {"cuda": "an NVIDIA GPU", "metal": "Apple silicon", "cpu": "a CPU"}
 
 
 class SimulatedServer:
-    """Each replica prefills one request at a time, in the order of arrival. Decoding holds nobody up."""
+    """Each replica has a scheduler and a cache of its own."""
 
     may_truncate = False
 
@@ -36,6 +37,10 @@ class SimulatedServer:
         self._modelled = self._modeller.empty_cache()
         self.context, self.slots = setup.context, self._modelled.slots
         self.block_tokens: int | None = self._modelled.block_tokens
+        self._batching = batching_of(
+            setup.facts.name, setup.flags, setup.device == "cuda", self.slots or setup.config.slots
+        )
+        self._least_output_tokens = self._modeller.least_output_tokens
         self._replies = ReplyTokeniser(self._tokens)
 
     def describe(self) -> ServerDescription:
@@ -60,67 +65,49 @@ class SimulatedServer:
         )
         return describe_own(self.setup, resolved)
 
-    def cold_start(self, sticky: bool) -> None:
-        """Gives each replica an empty cache. With `sticky`, a conversation stays on its first replica."""
-        replicas = self.setup.replicas
-        self._caches = [self._modeller.empty_cache().cache for _ in range(replicas)]
-        self._prefilling = [asyncio.Lock() for _ in range(replicas)]
-        self._in_flight = [0] * replicas
-        self._dispatcher = Dispatcher(replicas, sticky)
+    def cold_start(self, routing: str) -> None:
+        """Gives each replica an empty cache."""
+        costs = self._timing.costs if self._timing else UNTIMED
+        caches = [self._modeller.empty_cache().cache for _ in range(self.setup.replicas)]
+        self._replicas = [Replica(Scheduler(cache, self._batching), costs) for cache in caches]
+        self._router = Router(self._replicas, routing)
 
     async def _tokens(self, request: Request) -> Tokens:
         return self.prompter.tokens([request])[0]
 
     async def send(self, request: Request, route: Route) -> Reply:
-        if request.max_tokens < self._modeller.least_output_tokens:
-            request = request.generating(self._modeller.least_output_tokens)
-        replica = self._dispatcher.choose(route.conversation)
-        self._in_flight[replica] += 1
-        try:
-            return await self._serve(request, route, replica)
-        finally:
-            self._in_flight[replica] -= 1
-
-    async def _serve(self, request: Request, route: Route, replica: int) -> Reply:
-        clock, timing, caching = asyncio.get_running_loop().time, self._timing, self.setup.config.caching
-        sent_at = clock()
+        caching, timing = self.setup.config.caching, self._timing
+        sent_at_s = asyncio.get_running_loop().time()
         prompt = await self._tokens(request)
-        output = UNKNOWN_TOKEN * (request.max_tokens - 1)
         script = await self._replies.tokens(route.script, request.options) if route.script and caching else None
-        reply = Reply(finish_reason="length", prompt_tokens=len(prompt), output_tokens=request.max_tokens)
-        reply.replica = replica if len(self._caches) > 1 else None
-        async with self._prefilling[replica]:
-            match = self._caches[replica].serve(prompt, output, route.slot, caching and request.cache != "bypass")
-            reply.cached_tokens, reply.slot = match.cached_tokens, match.slot
+        output = UNKNOWN_TOKEN * (max(request.max_tokens, self._least_output_tokens) - 1)
+        job = Job(prompt, output, route.slot, reuse=caching and request.cache != "bypass")
+        if timing and timing.knows_decoding:
+            job.abandon = route.abandon
+        number = self._router.choose(route.conversation, prompt)
+        replica, reply = self._replicas[number], Reply(finish_reason="length", prompt_tokens=len(prompt))
+
+        def cache_script() -> None:
             if script:
                 reply.script_tokens = len(script)
-                reply.script_cached = self._cache_script(script, request, match, replica)
-            await asyncio.sleep(timing.ttft_s(len(prompt), match.cached_tokens) if timing else UNTIMED_S)
-        if timing is None:
-            return reply
-        reply.ttft_s = clock() - sent_at
-        decode_s = timing.decode_s(len(prompt), request.max_tokens)
-        if decode_s is not None:
-            await _decode(reply, route, request.max_tokens, decode_s)
-            reply.total_s = clock() - sent_at
+                reply.script_cached = self._cache_script(script, job, replica)
+
+        await replica.serve(job, cache_script)
+        reply.cached_tokens, reply.output_tokens, reply.slot = job.cached_tokens, job.made_tokens, job.slot
+        reply.abandoned = job.tokens_left > 0
+        reply.replica = number if len(self._replicas) > 1 else None
+        if timing:
+            reply.ttft_s = (job.first_token_at_s or 0.0) - sent_at_s
+            if timing.knows_decoding or request.max_tokens == 1:
+                reply.total_s = (job.ended_at_s or 0.0) - sent_at_s
         return reply
 
-    def _cache_script(self, script: Tokens, request: Request, turn: Match, replica: int) -> bool:
+    def _cache_script(self, script: Tokens, turn: Job, replica: Replica) -> bool:
         """Mirrors the second request with which a replay caches its scripted reply. Tells whether one is sent."""
         fits = len(turn.prompt) + len(script) + 1 + self.setup.facts.output_margin_tokens <= self.context
         slots = self.slots or self.setup.config.slots
-        is_full = slots is not None and self._in_flight[replica] > slots
-        script = self._modeller.cached_script(script, request.max_tokens)
+        is_full = slots is not None and replica.in_flight >= slots
+        script = self._modeller.cached_script(script, turn.made_tokens)
         if not script or not fits or is_full:
             return False
-        self._caches[replica].serve(turn.prompt + script, "", turn.slot)
-        return True
-
-
-async def _decode(reply: Reply, route: Route, output_tokens: int, decode_s: float) -> None:
-    """Waits for each token after the first, unless the request is abandoned."""
-    for made in range(1, output_tokens):
-        if route.abandon and route.abandon():
-            reply.abandoned, reply.output_tokens = True, made
-            return
-        await asyncio.sleep(decode_s / (output_tokens - 1))
+        return replica.scheduler.store(turn.prompt + script, turn.slot)

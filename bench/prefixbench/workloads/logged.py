@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from random import Random
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from prefixbench.core.console import say
 from prefixbench.core.conversations import Conversation
@@ -18,6 +18,7 @@ from prefixbench.core.messages import Json, Message, transcript
 from prefixbench.core.requests import Call, Reply, Request
 from prefixbench.core.writer import NOUNS
 from prefixbench.workloads.base import BaseWorkload, CountTokens, Note
+from prefixbench.workloads.copies import filled
 from prefixbench.workloads.details import sampled_facts
 from prefixbench.workloads.log_script import conversations_of, replace_attachments
 
@@ -33,6 +34,8 @@ class Logged(BaseWorkload):
     """A log, a folder of logs or a glob."""
     conversations: PositiveInt | None = None
     """Replay only the first ones. In a block trace, each request is one."""
+    fill_to: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Add copies until there are this many conversations. A copy shares only the system prompt and tools."""
     turns: PositiveInt | None = None
     """Replay only the first turns of each."""
     block_tokens: PositiveInt | None = None
@@ -49,7 +52,8 @@ class Logged(BaseWorkload):
         path = Path(self.path).expanduser()
         calls = self._trace_calls(path, note) if is_trace(path) else self._log_calls(note)
         conversations = conversations_of(calls)[: self.conversations]
-        return [replace(each, turns=each.turns[: self.turns]) for each in conversations]
+        conversations = [replace(each, turns=each.turns[: self.turns]) for each in conversations]
+        return filled(conversations, self.fill_to or 0)
 
     def _log_calls(self, note: Note) -> list[Call]:
         from prefixbench.logs.log import read_log

@@ -22,7 +22,7 @@ def _capacities(text: str) -> list[int]:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG|TRACE", help="a config, or a Mooncake-format trace")
-    parser.add_argument("--fit", type=Path, metavar="RUN", help="take times from this measured run")
+    parser.add_argument("--fit", type=Path, metavar="RUN|CHECK", help="take times from this run, or this file of check")
     parser.add_argument("--capacity-blocks", type=_capacities, metavar="N,N,...", help="capacities for a trace")
     options.add_server(parser)
     options.add_model(parser)

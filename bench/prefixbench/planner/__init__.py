@@ -1,0 +1,1 @@
+"""Works out how many agents a card holds, and with which settings."""

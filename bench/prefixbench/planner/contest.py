@@ -1,0 +1,78 @@
+"""Lets some agents compete for a simulated server."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+from prefixbench.config.load import LoadConfig
+from prefixbench.core.event_loop import VirtualLoop, run_loop
+from prefixbench.planner.agents import Step
+from prefixbench.simulator.costs import Costs
+from prefixbench.simulator.replica import Replica
+from prefixbench.simulator.routing import Router
+from prefixbench.simulator.scheduler import Job, Scheduler
+
+
+@dataclass
+class Outcome:
+    conversations: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    # The same without first turns, which miss however much room there is.
+    later_prompt_tokens: int = 0
+    later_cached_tokens: int = 0
+    ttfts_s: list[float] = field(default_factory=list)
+
+    @property
+    def cached_pct(self) -> float:
+        return 100 * self.cached_tokens / self.prompt_tokens
+
+    @property
+    def uncached_tokens(self) -> float:
+        """Gives the mean for one conversation."""
+        return (self.prompt_tokens - self.cached_tokens) / self.conversations
+
+    def count(self, step: Step, job: Job, sent_at_s: float) -> None:
+        cached_tokens = job.cached_tokens or 0
+        self.prompt_tokens += len(job.prompt)
+        self.cached_tokens += cached_tokens
+        if step.turn:
+            self.later_prompt_tokens += len(job.prompt)
+            self.later_cached_tokens += cached_tokens
+        self.ttfts_s.append((job.first_token_at_s or 0.0) - sent_at_s)
+
+
+def compete(
+    conversations: Sequence[Sequence[Step]],
+    load: LoadConfig,
+    schedulers: Sequence[Scheduler],
+    routing: str,
+    costs: Costs,
+) -> Outcome:
+    """Each of `load.concurrency` agents begins the next conversation when its last has ended, as in `run`."""
+    outcome = Outcome(len(conversations))
+
+    async def play_all() -> None:
+        replicas = [Replica(scheduler, costs) for scheduler in schedulers]
+        router, clock = Router(replicas, routing), asyncio.get_running_loop().time
+        turn_lock = asyncio.Lock() if load.one_at_a_time else nullcontext()
+
+        async def agent(slot: int | None, unplayed: Iterator[int]) -> None:
+            for number in unplayed:
+                prompt, turn = "", 0
+                for step in conversations[number]:
+                    if step.turn != turn and load.pause(step.pause_s):
+                        await asyncio.sleep(load.pause(step.pause_s))
+                    prompt, turn = prompt[: step.kept_tokens] + step.added, step.turn
+                    async with turn_lock:
+                        job, sent_at_s = Job(prompt, step.output, slot), clock()
+                        await replicas[router.choose(str(number), prompt)].serve(job)
+                    outcome.count(step, job, sent_at_s)
+
+        unplayed = iter(range(len(conversations)))
+        slots = [slot if load.pin_slots else None for slot in range(load.concurrency or 1)]
+        await asyncio.gather(*(agent(slot, unplayed) for slot in slots))
+
+    run_loop(play_all(), VirtualLoop)
+    return outcome

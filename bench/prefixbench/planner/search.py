@@ -1,0 +1,124 @@
+"""Tries one change at a time, and keeps those that pay."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from prefixbench.engines.planning import GIB, Choice
+from prefixbench.planner.agents import Agents
+from prefixbench.planner.candidate import Candidate
+from prefixbench.strategies import StrategySpec
+
+LEAST_GAIN = 0.02  # a smaller saving of prefill is not worth a flag
+MOST_MEMORY_BYTES = 4096 * GIB
+MEMORY_PRECISION = 0.01
+# Each strategy, with the reason why it is never advised, if there is one.
+STRATEGIES = {"repair": None, "log_values": "it drops the time stamps at the start of messages"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice
+    candidate: Candidate
+    before: Candidate  # what it is a change to
+    is_taken: bool = False
+
+
+def search(start: Candidate, agents: int | None, show: Callable[[str, float], None]) -> tuple[Candidate, list[Trial]]:
+    """Gives the best candidate, and all that were tried. `show` is told of each, with the share that is done."""
+    strategies = [Choice("strategy", name, price=price) for name, price in STRATEGIES.items()]
+    choices = [*strategies, *start.planner.choices(), *_common_choices(start)]
+    choices.sort(key=lambda choice: choice.price is not None)  # these are then tried on the final advice
+    best = start
+    trials: list[Trial] = []
+    for _, rivals in itertools.groupby(choices, key=lambda choice: (choice.topic, choice.price)):
+        before, first = best, len(trials)
+        for choice in rivals:
+            show(choice.name, len(trials) / len(choices))
+            candidate = _changed(before, choice, start.agents)
+            trials.append(Trial(choice, candidate, before))
+            if candidate.most_agents and not choice.price and _is_better(candidate, best, agents):
+                best = candidate
+        for index in range(first, len(trials)):
+            if trials[index].candidate is best and best is not before:
+                trials[index] = replace(trials[index], is_taken=True)
+    return best, trials
+
+
+def _common_choices(start: Candidate) -> list[Choice]:
+    setup, found = start.planner.setup, []
+    longer = 2 * setup.context
+    if setup.facts.has_slots and longer <= (setup.model.context_tokens or longer):
+        name = f"twice the context ({longer:,})"
+        found.append(Choice("context", name, settings={"context": longer}, price="no request needs it"))
+    replicas, price = setup.replicas, None
+    if replicas == 1:
+        replicas, price = 2, "it needs a second card" if start.planner.on_gpu else "it needs the memory twice"
+    for routing in ("sticky", "round_robin", "cache_aware"):
+        settings = {"replicas": replicas, "routing": routing, "router": setup.config.router}
+        if routing == "cache_aware":
+            settings["router"] = setup.config.router or "vllm-router"
+        if price or "routing" not in setup.config.model_fields_set:
+            found.append(Choice("routing", f"{replicas} replicas, {routing}", settings=settings, price=price))
+    return found
+
+
+def _changed(before: Candidate, choice: Choice, given: Agents) -> Candidate:
+    """Gives `before` itself if the choice changes nothing."""
+    if choice.topic == "strategy":
+        agents = given.under(replace(given.arm, strategy=_followed_by(given.arm.strategy, choice.name)))
+        if agents.original_requests == before.agents.original_requests:
+            return before
+        return Candidate(before.ground, before.config, agents)
+    config = before.config.model_copy(update={**choice.settings, "args": (*before.config.args, *choice.args)})
+    if config == before.config:
+        return before
+    changed = Candidate(before.ground, config, before.agents)
+    # It will hold about as many more agents as it has more room.
+    guess = round(before.most_agents * changed.fitting_agents / max(1, before.fitting_agents))
+    return Candidate(before.ground, config, before.agents, guess)
+
+
+def _followed_by(first: StrategySpec, name: str) -> StrategySpec:
+    second = StrategySpec.parse(name)
+    if first.name == "as_recorded":
+        return second
+    return StrategySpec(f"{first.name}+{name}", f"{first.label}+{name}", (*first.parts, *second.parts))
+
+
+def _is_better(challenger: Candidate, best: Candidate, agents: int | None) -> bool:
+    """The one with less prefill wins: for `agents`, or else for as many as the larger of the two holds."""
+    compared = agents or max(challenger.most_agents, best.most_agents)
+    ratio = challenger.outcome(compared).uncached_tokens / best.outcome(compared).uncached_tokens
+    if abs(ratio - 1) > LEAST_GAIN:
+        return ratio < 1
+    return challenger.most_agents > best.most_agents
+
+
+def least_memory_gb(candidate: Candidate, is_enough: Callable[[Candidate], bool]) -> float | None:
+    """Gives the least memory with which these settings are enough, rounded up to three digits."""
+
+    def works(device_bytes: float) -> bool:
+        resized = candidate.with_memory(device_bytes)
+        return resized.planner.can_start and is_enough(resized)
+
+    too_little, enough = 0.0, candidate.ground.memory.device_bytes
+    while not works(enough):
+        too_little, enough = enough, 4 * enough
+        if too_little > MOST_MEMORY_BYTES:
+            return None
+    while enough - too_little > MEMORY_PRECISION * enough:
+        middle = (too_little + enough) / 2
+        if works(middle):
+            enough = middle
+        else:
+            too_little = middle
+    decimals = 2 - math.floor(math.log10(enough / GIB))
+    return round(float(math.ceil(enough / GIB * 10**decimals) / 10**decimals), decimals)
+
+
+def curve_points(most_agents: int, also: Sequence[int]) -> list[int]:
+    """Gives the numbers of agents to draw: some below the collapse, those around it, and some far above."""
+    factors = (0.5, 1, 1.25, 1.5, 2)
+    return sorted({1, most_agents + 1, *also, *(math.ceil(most_agents * factor) for factor in factors)})
