@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from prefixbench.core.alignment import align
 from prefixbench.core.conversations import Conversation, Turn
-from prefixbench.core.messages import Json, Message, reasoning_of, split_system, text_of
+from prefixbench.core.messages import Json, Message, functions_of, reasoning_of, split_system, text_of
 from prefixbench.core.requests import Call
 
 LEAST_BLOCK_TOKENS = 8
@@ -76,10 +76,18 @@ def _conversation(name: str, calls: Sequence[Call]) -> Conversation:
         ):
             reply = None
         turn = Turn(tuple(fresh[number]), reply, _pause_s(calls, number), tuple(parts[number][0]), recorded=call)
-        if counts_single_tokens and number + 1 < len(calls):
+        if counts_single_tokens and number + 1 < len(calls) and not _is_altered(call.reply.message, reply):
             turn = replace(turn, matched_tokens=_matched_tokens(call, calls[number + 1]))
         turns.append(turn)
     return Conversation(name, tuple(parts[0][0]), tuple(calls[0].request.tools), tuple(turns), start_s=calls[0].sent_s)
+
+
+def _is_altered(logged: Message, sent_back: Message | None) -> bool:
+    """Whether the agent changed a reply that the log holds. A replay then shows by itself where the next hit ends."""
+    if sent_back is None or not (text_of(logged) or "tool_calls" in logged):
+        return False
+    arguments = [[function["arguments"] for function in functions_of(each)] for each in (logged, sent_back)]
+    return text_of(logged) != text_of(sent_back) or arguments[0] != arguments[1]
 
 
 def _matched_tokens(call: Call, following: Call) -> int | None:
