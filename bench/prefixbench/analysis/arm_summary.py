@@ -4,7 +4,16 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from prefixbench.analysis.measures import Affinity, LedgerSums, Retention, SideWork, Times, Tokens, UnderLoad
+from prefixbench.analysis.measures import (
+    Affinity,
+    LedgerSums,
+    Retention,
+    SideWork,
+    TaskResults,
+    Times,
+    Tokens,
+    UnderLoad,
+)
 from prefixbench.analysis.stats import Interval
 from prefixbench.analysis.verdict import Verdict
 
@@ -53,6 +62,8 @@ class Comparison:
     timed_apart: bool = False  # the two did not take turns, so the machine's speed may have drifted
     uncached: Change | None = None
     wait: Change | None = None
+    tasks_lost: tuple[str, ...] = ()  # which the baseline solved more often
+    tasks_gained: tuple[str, ...] = ()
 
     def fields(self) -> dict[str, Any]:
         """Gives the flat fields that JSON and CSV show."""
@@ -64,6 +75,8 @@ class Comparison:
             "timed_apart": self.timed_apart,
             **_change_fields("uncached", self.uncached),
             **_change_fields("wait_s", self.wait),
+            "tasks_lost": ", ".join(self.tasks_lost) or None,
+            "tasks_gained": ", ".join(self.tasks_gained) or None,
         }
 
 
@@ -104,6 +117,7 @@ class ArmSummary:
     ledger: LedgerSums = field(default_factory=LedgerSums)
     side_work: SideWork = field(default_factory=SideWork)
     retention: Retention = field(default_factory=Retention)
+    task_results: TaskResults = field(default_factory=TaskResults)
     overlapping: bool = False
     cold: str | None = None
     counters_agree: bool | None = None
@@ -140,6 +154,7 @@ class ArmSummary:
             fields |= asdict(part)
         return {
             **fields,
+            **asdict(self.task_results),
             "overlapping": self.overlapping,
             "cold": self.cold,
             "counters_agree": self.counters_agree,

@@ -1,14 +1,14 @@
 """Compares arms with their baselines: for waiting time, and apart from that for uncached tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas as pd
 
 from prefixbench.analysis.arm_summary import ArmSummary, Change, Comparison, Status, Unit
 from prefixbench.analysis.frames import RunFrames
-from prefixbench.analysis.stats import Interval, Ratio, joint_intervals, paired_ratio
+from prefixbench.analysis.stats import Interval, Ratio, joint_intervals, paired_ratio, with_pooled_error
 from prefixbench.analysis.verdict import BETTER, WORSE, Verdict
 from prefixbench.models import is_weightless
 from prefixbench.results.meta import ArmMeta, RunMeta, ServerDescription
@@ -41,6 +41,15 @@ class Side:
     def conversations(self) -> pd.DataFrame:
         return pd.DataFrame(self.run.conversations[self.run.conversations.arm == self.summary.arm])
 
+    @property
+    def runs_tasks(self) -> bool:
+        """Whether the user's own agent made the requests, so that they differ from arm to arm."""
+        return bool(self.arm["workload"]["kind"] == "command")
+
+    def times_solved(self) -> "pd.Series[int]":
+        """Gives, for each task, in how many repeats it was solved."""
+        return pd.Series(self.run.tasks[self.run.tasks.arm == self.summary.arm].groupby("conversation").solved.sum())
+
     def means(self, unit: Unit, column: str) -> "pd.Series[float]":
         """A conversation that each repeat plays again is still one unit."""
         keys = [unit]
@@ -60,6 +69,7 @@ class Contrast:
     tokens: Ratio | None = None
     tokens_are_exact: bool = False  # a rerun would give the same counts
     times_count: bool = True  # those of a weightless model do not
+    took_turns: bool = False
 
 
 def baseline_of(meta: RunMeta, name: str) -> str:
@@ -74,7 +84,7 @@ def baseline_of(meta: RunMeta, name: str) -> str:
 
 def compare(pairs: Sequence[tuple[Side, Side]]) -> list[Comparison]:
     """Compares each arm with its baseline. All pairs of a report must come at once."""
-    contrasts = [_contrast(ours, base) for ours, base in pairs]
+    contrasts = _with_pooled_noise(pairs, [_contrast(ours, base) for ours, base in pairs])
     token_intervals = joint_intervals([contrast.tokens for contrast in contrasts])
     # No advice rests on a weightless model's times, so they must not widen the other intervals.
     real = joint_intervals([contrast.wait if contrast.times_count else None for contrast in contrasts])
@@ -83,6 +93,19 @@ def compare(pairs: Sequence[tuple[Side, Side]]) -> list[Comparison]:
         _judge(ours, base, contrasts[index], real[index] or weightless[index], token_intervals[index])
         for index, (ours, base) in enumerate(pairs)
     ]
+
+
+def _with_pooled_noise(pairs: Sequence[tuple[Side, Side]], contrasts: list[Contrast]) -> list[Contrast]:
+    """Arms that took turns with one baseline met the same machine, so they share what they show of its noise."""
+    by_baseline: dict[str, dict[int, Ratio]] = {}
+    for index, ((_, base), contrast) in enumerate(zip(pairs, contrasts, strict=True)):
+        if contrast.took_turns and contrast.wait:
+            by_baseline.setdefault(base.summary.arm, {})[index] = contrast.wait
+    pooled = list(contrasts)
+    for ratios in by_baseline.values():
+        for index, ratio in zip(ratios, with_pooled_error(list(ratios.values())), strict=True):
+            pooled[index] = replace(contrasts[index], wait=ratio)
+    return pooled
 
 
 def _judge(
@@ -95,6 +118,13 @@ def _judge(
         verdict = token_verdict
     if _never_acted(ours) and not contrast.refusal and verdict not in (*BETTER, *WORSE):
         verdict = Verdict.NEVER_ACTED
+    tasks_lost: tuple[str, ...] = ()
+    tasks_gained: tuple[str, ...] = ()
+    if ours.runs_tasks and not contrast.refusal:
+        gaps = ours.times_solved() - base.times_solved()
+        tasks_lost, tasks_gained = tuple(gaps.index[gaps < 0]), tuple(gaps.index[gaps > 0])
+        if gaps.sum() < 0:  # giving up early is no way to be fast
+            verdict = Verdict.SOLVES_FEWER
     return Comparison(
         unit=contrast.unit,
         verdict=verdict,
@@ -103,6 +133,8 @@ def _judge(
         timed_apart=bool(contrast.wait and contrast.wait.drift > 1),
         uncached=_change(contrast.tokens, token_interval, base.summary.tokens.uncached_per_conversation),
         wait=_change(contrast.wait, wait_interval, base.summary.times.wait_s),
+        tasks_lost=tasks_lost,
+        tasks_gained=tasks_gained,
     )
 
 
@@ -117,7 +149,7 @@ def _contrast(ours: Side, base: Side) -> Contrast:
     refusal = _refusal(ours, base)
     if refusal:
         return Contrast(unit, refusal)
-    exact = not ours.arm["load"]["overlapping"] and not base.arm["load"]["overlapping"]
+    exact = not (ours.arm["load"]["overlapping"] or base.arm["load"]["overlapping"] or ours.runs_tasks)
     tokens = [side.means(unit, "uncached_tokens") for side in (ours, base)]
     if exact and unit == "repeat" and not ours.arm["fresh_repeats"]:
         tokens = [values.head(1) for values in tokens]  # the other repeats are copies of the first
@@ -131,7 +163,8 @@ def _contrast(ours: Side, base: Side) -> Contrast:
     obstacle = _obstacle(ours, base)
     wait = None if obstacle else paired_ratio(ours.means(time_unit, "wait_s"), base.means(time_unit, "wait_s"), drift)
     times_count = is_simulated or not is_weightless(ours.server["model"] or "")
-    return Contrast(time_unit, None, obstacle, wait, paired_ratio(tokens[0], tokens[1]), exact, times_count)
+    token_ratio = paired_ratio(tokens[0], tokens[1])
+    return Contrast(time_unit, None, obstacle, wait, token_ratio, exact, times_count, bool(took_turns))
 
 
 def _refusal(ours: Side, base: Side) -> Verdict | None:
@@ -145,7 +178,7 @@ def _refusal(ours: Side, base: Side) -> Verdict | None:
         return Verdict.OLDER_RULES
     turns = [side.means("conversation", "turns").to_dict() for side in (ours, base)]
     same_script = ours.arm["script"] == base.arm["script"] and ours.arm["workload"]["kind"] != "agent"
-    return None if same_script and turns[0] == turns[1] else Verdict.DIFFERENT_WORK
+    return None if same_script and (ours.runs_tasks or turns[0] == turns[1]) else Verdict.DIFFERENT_WORK
 
 
 def _obstacle(one: Side, other: Side) -> Verdict | None:

@@ -15,7 +15,7 @@ from prefixbench.analysis.conversations import by_conversation
 from prefixbench.results import integrity
 from prefixbench.results.files import read_lines
 from prefixbench.results.ledger_lines import Entry, Excerpt
-from prefixbench.results.lines import Event, FactScore, Line, PassResult, Record, Scrape, TextScore
+from prefixbench.results.lines import Event, FactScore, Line, PassResult, Record, Scrape, TaskScore, TextScore
 from prefixbench.results.meta import RunMeta
 
 # Nullable types, so that an unknown count is never a zero.
@@ -49,7 +49,8 @@ class RunFrames:
         """Gives a row for each request, in the order in which they ended."""
         frame = _frame(self.folder, Record)
         frame["uncached_tokens"] = (frame.prompt_tokens - frame.cached_tokens - frame.credit_tokens).clip(lower=0)
-        own_wait_s = (frame.ttft_s - self._credit_s(frame)).where(frame.kind == "turn", 0.0)
+        first_output_s = frame.ttft_s.where(frame.is_streamed, frame.total_s)
+        own_wait_s = (first_output_s - self._credit_s(frame)).where(frame.kind == "turn", 0.0)
         frame["wait_s"] = own_wait_s + frame.late_s + frame.held_s + frame.compute_s
         return frame
 
@@ -91,6 +92,11 @@ class RunFrames:
     def text_kept(self) -> pd.DataFrame:
         """Gives a row for each conversation, with its words and those that its last prompt still holds."""
         return _frame(self.folder, TextScore)
+
+    @cached_property
+    def tasks(self) -> pd.DataFrame:
+        """Gives a row for each task that the user's own agent ran, with whether it was solved."""
+        return _frame(self.folder, TaskScore)
 
     @cached_property
     def entries(self) -> dict[str, list[Entry]]:

@@ -106,3 +106,13 @@ class Retention:
     facts_in_prompt_least_pct: float | None = None
     facts_in_archive_pct: float | None = None
     facts_answered_pct: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResults:
+    """How the user's own agent did. Each repeat of a task counts as one task."""
+
+    tasks: int = 0
+    tasks_solved: int | None = None
+    tasks_timed_out: int | None = None
+    task_duration_s: float | None = None  # the mean

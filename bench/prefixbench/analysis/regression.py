@@ -25,6 +25,10 @@ class RunComparison:
             reason = _why_not_compared(old, new)
             if reason:
                 found.append(f"{new.arm} cannot be compared ({reason})")
+            if new.comparison.verdict == Verdict.SOLVES_FEWER:
+                found.append(
+                    f"{new.arm}: tasks solved {old.task_results.tasks_solved} → {new.task_results.tasks_solved}"
+                )
             if _least_token_ratio(new) > limit:
                 before, after = old.tokens.uncached_per_conversation, new.tokens.uncached_per_conversation
                 found.append(f"{new.arm}: uncached tokens {before:,.0f} → {after:,.0f}")

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 LEAST_UNITS = 3
@@ -22,10 +23,11 @@ class Ratio:
     """An arm's mean divided by its baseline's, over the same units."""
 
     value: float
-    units: int
     log_error: float | None  # the standard error of its logarithm; None with too few units
+    degrees: int  # of freedom, in that error
     is_unanimous: bool  # every unit lies on the same side of the baseline
-    drift: float = 1.0  # a factor by which the machine alone may have changed it
+    drift: float  # a factor by which the machine alone may have changed it
+    residuals: tuple[float, ...]  # each unit's share of the arm, less its share of the baseline
 
     @property
     def p_value(self) -> float:
@@ -37,12 +39,12 @@ class Ratio:
             return 1.0
         if self.log_error == 0:
             return 0.0
-        return float(2 * stdtr(self.units - 1, -beyond_drift / self.log_error))
+        return float(2 * stdtr(self.degrees, -beyond_drift / self.log_error))
 
     def interval(self, error_rate: float = ERROR_RATE) -> Interval | None:
         if self.log_error is None:
             return None
-        factor = self.drift * math.exp(min(50, t_quantile(self.units - 1, error_rate) * self.log_error))
+        factor = self.drift * math.exp(min(50, t_quantile(self.degrees, error_rate) * self.log_error))
         return Interval(self.value / factor, self.value * factor)
 
 
@@ -63,14 +65,34 @@ def paired_ratio(values: "pd.Series[float]", baseline: "pd.Series[float]", drift
     gaps = values - baseline
     if gaps.empty or gaps.isna().any() or baseline.mean() <= 0:
         return None
-    units, log_error = len(gaps), None
-    if units >= LEAST_UNITS and values.mean() > 0:
-        residuals = values / values.mean() - baseline / baseline.mean()
-        log_error = float(residuals.std()) / math.sqrt(units)
-    elif units >= LEAST_UNITS:
-        log_error = 0.0
+    residuals = values / values.mean() - baseline / baseline.mean() if values.mean() > 0 else 0 * gaps
+    log_error = float(residuals.std()) / math.sqrt(len(gaps)) if len(gaps) >= LEAST_UNITS else None
     is_unanimous = bool((gaps > 0).all() or (gaps < 0).all())
-    return Ratio(float(values.mean() / baseline.mean()), units, log_error, is_unanimous, drift)
+    value = float(values.mean() / baseline.mean())
+    return Ratio(value, log_error, len(gaps) - 1, is_unanimous, drift, tuple(residuals))
+
+
+def with_pooled_error(ratios: Sequence[Ratio]) -> list[Ratio]:
+    """Gives arms that took turns with one baseline a common error, if they are about equally noisy.
+
+    A few units say little of one arm's noise. All arms together say much more, so real differences show sooner.
+    """
+    from scipy.special import chdtrc
+
+    if len(ratios) < 2 or ratios[0].log_error is None:
+        return list(ratios)
+    table = np.array([np.zeros(len(ratios[0].residuals)), *(ratio.residuals for ratio in ratios)])
+    arms, units = table.shape
+    # What all arms met in a unit is no noise. The rest is each arm's own.
+    variances = (table - table.mean(axis=0)).var(axis=1, ddof=1)
+    if variances.min() <= 0:
+        return list(ratios)
+    unlikeness = (units - 1) * (arms * np.log(variances.mean()) - np.log(variances).sum())
+    correction = 1 + (arms + 1) / (3 * arms * (units - 1))
+    if chdtrc(arms - 1, unlikeness / correction) < ERROR_RATE:  # Bartlett's test
+        return list(ratios)
+    log_error = math.sqrt(2 * variances.sum() / (arms - 1) / units)
+    return [replace(ratio, log_error=log_error, degrees=(arms - 1) * (units - 1)) for ratio in ratios]
 
 
 def joint_intervals(ratios: Sequence[Ratio | None]) -> list[Interval | None]:

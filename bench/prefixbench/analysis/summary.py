@@ -9,7 +9,7 @@ from prefixbench.analysis.arm_summary import ArmSummary, Status
 from prefixbench.analysis.comparison import Side, baseline_of, compare
 from prefixbench.analysis.conversations import stalls, timed
 from prefixbench.analysis.frames import RunFrames
-from prefixbench.analysis.measures import Affinity, LedgerSums, Times, Tokens, UnderLoad
+from prefixbench.analysis.measures import Affinity, LedgerSums, TaskResults, Times, Tokens, UnderLoad
 from prefixbench.analysis.numbers import mean, number, percent, quantile, total
 from prefixbench.analysis.strategy_costs import Prices
 from prefixbench.misses.findings import counted, totals
@@ -59,6 +59,7 @@ def _summary(run: RunFrames, name: str, cache_price_ratio: float, prices: Prices
         ledger=_ledger(run.entries.get(name, []), len(requests)),
         side_work=strategy_costs.side_work(requests, events),
         retention=strategy_costs.retention(own(run.facts), own(run.text_kept)),
+        task_results=_task_results(own(run.tasks)),
         overlapping=arm["load"]["overlapping"],
         cold=next(iter(passes.cold.dropna()), None),
         counters_agree=number(passes.counters_agree.min(skipna=False)),
@@ -160,6 +161,17 @@ def _under_load(requests: pd.DataFrame, passes: pd.DataFrame, target_s: float) -
         client_lag_s=number(passes.client_lag_s.max()),
         client_bound=bool(passes.client_bound.any()),
         busiest_replica_pct=None if turns.replica.isna().any() else number(100 * replica_shares.max()),
+    )
+
+
+def _task_results(tasks: pd.DataFrame) -> TaskResults:
+    if tasks.empty:
+        return TaskResults()
+    return TaskResults(
+        tasks=len(tasks),
+        tasks_solved=total(tasks.solved),
+        tasks_timed_out=total(tasks.timed_out),
+        task_duration_s=mean(tasks.duration_s),
     )
 
 

@@ -10,6 +10,7 @@ class Verdict(StrEnum):
     FEWER_TOKENS = "fewer tokens"
     MORE_TOKENS = "more tokens"
     SAME_TOKENS = "same tokens"
+    SOLVES_FEWER = "solves fewer tasks"
     UNCLEAR = "no clear difference"
     NEVER_ACTED = "never acted"
     # The rest say why there is no comparison.
@@ -30,5 +31,5 @@ class Verdict(StrEnum):
 
 
 BETTER = (Verdict.FASTER, Verdict.FEWER_TOKENS)
-WORSE = (Verdict.SLOWER, Verdict.MORE_TOKENS)
+WORSE = (Verdict.SLOWER, Verdict.MORE_TOKENS, Verdict.SOLVES_FEWER)
 COMPARED = (*BETTER, *WORSE, Verdict.SAME_TOKENS, Verdict.UNCLEAR)

@@ -50,6 +50,18 @@ class Responder(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class AgentTask:
+    """Work for the user's own agent, which then holds the conversation by itself."""
+
+    prompt: str
+    command: str  # these three are shell commands
+    check: str
+    setup: str | None
+    folder: str | None
+    time_limit_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Conversation:
     id: str
     system: tuple[Message, ...]
@@ -58,3 +70,4 @@ class Conversation:
     facts: tuple[Fact, ...] = ()
     start_s: float | None = None  # when it began, in its log
     live: Responder | None = None  # with one, the model's own replies go into the history
+    task: AgentTask | None = None  # with one, there are no scripted turns

@@ -104,6 +104,7 @@ async def arm_ledger(
     prompts: Iterable[Prompt],
     records: Iterable[Record],
     on_refusal: OnRefusal | None = None,
+    resends_openings: bool = True,
 ) -> list[Entry | Excerpt]:
     """Accounts for one repeat of an arm. Each round began with a cache that held only the resent openings."""
     lines: list[Entry | Excerpt] = []
@@ -114,7 +115,7 @@ async def arm_ledger(
         earlier = {place["number"] for place, _ in resent}
         lines += [line async for line in new_ledger().lines([*resent, *own], on_refusal) if line.number not in earlier]
         for place, call in own:
-            if call.kind == "turn" and place["turn"] == 0:
+            if resends_openings and call.kind == "turn" and place["turn"] == 0:
                 openings.append((place, replace(call, reply=Reply(prompt_tokens=call.reply.prompt_tokens))))
     return lines
 
@@ -150,7 +151,8 @@ def _of_run(folder: Path, choice: _Choice) -> Explanation:
         facts = cache_facts(dict(meta["servers"][meta["arms"][arm]["server"]]))
         prompters[facts.engine] = prompters.get(facts.engine) or choice.prompter(facts.engine)
         new_ledger = partial(Ledger, facts, prompters[facts.engine])
-        explanation.add(run_loop(arm_ledger(new_ledger, prompts, own_records, refusals.add)))
+        resends_openings = meta["arms"][arm]["workload"]["kind"] != "command"
+        explanation.add(run_loop(arm_ledger(new_ledger, prompts, own_records, refusals.add, resends_openings)))
     refusals.report(explanation)
     if not explanation.entries:
         raise UserError(f"{folder} holds no request that succeeded.")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from prefixbench.core.messages import Json
-from prefixbench.core.requests import Api, Kind, Reply
+from prefixbench.core.requests import Api, Kind, Reply, Request
 from prefixbench.proxy.listener import MAX_BODY_BYTES
 from prefixbench.wire.client import count_from_timings
 from prefixbench.wire.json_bytes import decode
@@ -27,6 +27,7 @@ class Outcome:
     compute_s: float = 0.0  # for which the proxy's and the strategy's own code held the request up
     saved_tokens: int = 0  # an estimate of the uncached tokens spared; negative for a cost
     fault: str | None = None  # why the strategy was not applied
+    request: Request | None = None  # what the server got, in chat form; None if the proxy could not read it
 
 
 class Exchange:

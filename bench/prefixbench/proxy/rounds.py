@@ -73,7 +73,7 @@ class _Rounds:
                 relay.begin_round(is_last=True)
                 await call.passage.carry(call.body, exchange, relay)
         finally:
-            outcome = self._turn.outcome(kind, exchange)
+            outcome = self._turn.outcome(kind, exchange, self._turn.given)
             outcome.fault = fault
             if kind == "recovery":
                 outcome.saved_tokens = -savings.cost_tokens(self._turn.cached_before, self._turn.given, outcome.reply)
@@ -83,6 +83,7 @@ class _Rounds:
         """Sends one round. A body of None leaves the request unchanged."""
         call, exchange = self._call, Exchange(self._call.api)
         compute_s = exchange.stream.sent_at - call.came_at - self._turn.waited_s if kind == "turn" else 0.0
+        sent = self._turn.step.sent
         withheld = REFUSALS if body else ()
         settle = partial(self._settle, exchange, relay)
         try:
@@ -90,7 +91,7 @@ class _Rounds:
         finally:  # also when the client has left, as it may once it has read the last event
             settle()
             is_refused_turn = kind == "turn" and exchange.status in withheld
-            outcome = self._turn.outcome("side" if is_refused_turn else kind, exchange)
+            outcome = self._turn.outcome("side" if is_refused_turn else kind, exchange, sent)
             outcome.changed, outcome.compute_s = body is not None, max(0.0, compute_s)
             outcome.saved_tokens = self._saved_tokens(outcome)
             came = call.body if body and kind == "turn" else None

@@ -124,8 +124,9 @@ class Turn:
         if not pause.cancelled() and (error := pause.exception()):
             self._guide.journal.say(f"      In a pause, {fault_of(error)}.")
 
-    def outcome(self, kind: Kind, exchange: Exchange) -> Outcome:
-        return Outcome(kind, exchange.finish(), exchange.stream.sent_at, self.step.conversation, self.step.turn)
+    def outcome(self, kind: Kind, exchange: Exchange, request: Request) -> Outcome:
+        step = self.step
+        return Outcome(kind, exchange.finish(), exchange.stream.sent_at, step.conversation, step.turn, request=request)
 
     async def _ask(self, request: Request, kind: Kind) -> Reply:
         """Sends a side request in the client's API, with the client's key."""
@@ -138,7 +139,7 @@ class Turn:
         try:
             await self._call.passage.ask(body, exchange)
         finally:
-            outcome = self.outcome(kind, exchange)
+            outcome = self.outcome(kind, exchange, request)
             outcome.background = self._is_paused
             outcome.saved_tokens = -savings.cost_tokens(self.step.cached, request, outcome.reply)
             self.waited_s += outcome.reply.total_s or 0

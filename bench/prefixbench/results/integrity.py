@@ -5,10 +5,10 @@ from pathlib import Path
 
 from prefixbench.results.files import FILES, read_lines
 from prefixbench.results.ledger_lines import Entry
-from prefixbench.results.lines import Event, FactScore, Line, PassResult, Record, TextScore
+from prefixbench.results.lines import Event, FactScore, Line, PassResult, Record, TaskScore, TextScore
 
 Place = tuple[str, int]  # an arm and a repeat
-_COUNTED: tuple[type[Line], ...] = (Record, Event, FactScore, TextScore, Entry)
+_COUNTED: tuple[type[Line], ...] = (Record, Event, FactScore, TextScore, TaskScore, Entry)
 
 
 def damage(folder: Path) -> dict[Place, str]:

@@ -40,6 +40,7 @@ class Record(Line, kw_only=True):
     rate_limits: int = 0  # how often the server answered 429 first; the times are those of the last try
     rate_limit_s: float = 0.0  # the time that this took, which is not counted as wait
     api: Api = "chat"  # in which it was sent
+    is_streamed: bool = True  # an agent that does not stream waits for the whole reply
     first_chunk_s: float | None = None
     queue_s: float | None = None
     prefill_s: float | None = None
@@ -109,6 +110,23 @@ class TextScore(Line, kw_only=True):
     conversation: str
     words: int
     kept_words: int
+
+
+class TaskScore(Line, kw_only=True):
+    """How the user's own agent did on one task, in tasks.jsonl."""
+
+    conversation: str  # the task's name
+    solved: bool
+    timed_out: bool
+    duration_s: float
+
+
+class TaskOutput(Line, kw_only=True):
+    """The end of what the agent and the check printed, in text/task_output.jsonl."""
+
+    conversation: str
+    agent: str
+    check: str
 
 
 class Scrape(Line, kw_only=True):

@@ -98,7 +98,7 @@ class Pass:
             self.tally.count(line)
         slot = 0 if self.arm.load.pin_slots else None
         for record, call in calls_of(progress.prompts, progress.records):
-            if record.kind == "turn" and record.turn == 0:
+            if record.kind == "turn" and record.turn == 0 and self.arm.workload.kind != "command":
                 self.add_opening(call.request, Route(record.conversation, slot))
 
     def warn(self, warning: str) -> None:

@@ -12,7 +12,7 @@ from prefixbench.engines.setup import DEFAULT_CONTEXT, Setup
 from prefixbench.models.prompter import Prompter
 from prefixbench.runner.experiment import Experiment
 from prefixbench.runner.loop import rehearse
-from prefixbench.runner.preparation import build_scripts, server_groups
+from prefixbench.runner.preparation import build_scripts, require_replayable, server_groups
 from prefixbench.workloads import Workload
 
 
@@ -37,6 +37,7 @@ async def _counted(prompter: Prompter | None, request: Request) -> int | None:
 
 
 async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
+    require_replayable(experiment, "counted in advance")
     rows, refusal, estimated = [], None, False
     repeats = experiment.config.repeats
     built = build_scripts(experiment, say)

@@ -16,6 +16,7 @@ from prefixbench.core.messages import Message
 from prefixbench.core.requests import Call, Request, ScriptedReply
 from prefixbench.core.scrubbing import scrubbed
 from prefixbench.results.lines import PassResult, Trajectory
+from prefixbench.runner.agent_tasks import run_task
 from prefixbench.runner.arm_pass import Pass
 from prefixbench.runner.experiment import Arm
 from prefixbench.runner.group import Group, Sink
@@ -47,7 +48,7 @@ async def run_server(group: Group, opener: Opener, logs: Path, sink: Sink, shows
             rehearsal = await rehearse(arm, repeat, scripts[arm.workload, repeat], testbed.context)
             await testbed.require_possible(arm, rehearsal)
             runnable.append((arm, repeat))
-            work_tokens[arm.name] = rehearsal.work_tokens / rehearsal.turns
+            work_tokens[arm.name] = rehearsal.work_tokens / rehearsal.turns if rehearsal.turns else 1
         description = testbed.describe()
         sink.describe_server(group.name, {**description, "notes": [*description["notes"], *dict.fromkeys(notes)]})
         schedule = batches(runnable, scripts, group.progress)
@@ -97,6 +98,9 @@ async def run_round(arm_pass: Pass, conversations: Sequence[Conversation], testb
 
 async def play_conversations(arm_pass: Pass, conversations: Sequence[Conversation]) -> list[FinishedConversation]:
     """Starts each conversation when the load says so. Gives those whose facts the model is still to be asked for."""
+    if task := conversations[0].task:  # the user's own agent holds the conversation, and has its round to itself
+        await run_task(arm_pass, conversations[0].id, task)
+        return []
     load = arm_pass.arm.load
     slots = load.at_once(len(conversations))
     free_slots: asyncio.LifoQueue[int] = asyncio.LifoQueue()
@@ -207,6 +211,8 @@ async def rehearse(
 ) -> Rehearsal:
     """Finds what an arm will send, by playing it against no server."""
     rehearsal = Rehearsal(context, count)
+    if conversations[0].task:  # nobody knows yet what the user's agent will send
+        return rehearsal
     arm_pass = Pass(hurried(arm, context), repeat, rehearsal.watch)
     arm_pass.backend, arm_pass.skips_idle_time = rehearsal, True
     await play_conversations(arm_pass, conversations)

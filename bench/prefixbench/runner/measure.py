@@ -18,7 +18,7 @@ from prefixbench.runner.experiment import Experiment
 from prefixbench.runner.group import Group
 from prefixbench.runner.live import live_testbed
 from prefixbench.runner.loop import run_server
-from prefixbench.runner.preparation import Servers, build_scripts, server_groups
+from prefixbench.runner.preparation import Servers, build_scripts, require_replayable, server_groups
 from prefixbench.runner.schedule import Scripts
 
 
@@ -42,6 +42,8 @@ def new_folder(name: str) -> Path:
 
 def measure(experiment: Experiment, folder: Path, mode: Mode | None = None) -> None:
     mode = mode or Mode()
+    if mode.simulated or mode.ray:
+        require_replayable(experiment, "simulated" if mode.simulated else "run on a cluster")
     notes: list[str] = []
     scripts = build_scripts(experiment, notes.append)
     for note in dict.fromkeys(notes):

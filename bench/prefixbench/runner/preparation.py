@@ -1,13 +1,14 @@
 """What is settled before any server starts: the conversations, and which arms share which server."""
 
 from prefixbench.config.server import ServerConfig
+from prefixbench.core.errors import UserError
 from prefixbench.engines.checking import check_server
 from prefixbench.engines.facts import facts_of
 from prefixbench.engines.setup import Setup
 from prefixbench.runner.experiment import Arm, Experiment
 from prefixbench.runner.schedule import Scripts
 from prefixbench.runner.traffic import require_times
-from prefixbench.workloads import Logged
+from prefixbench.workloads import Command, Logged
 from prefixbench.workloads.base import Note
 
 OPEN_LOAD_SLOTS = 4  # llama.cpp's own default
@@ -20,9 +21,26 @@ def build_scripts(experiment: Experiment, note: Note) -> Scripts:
         for repeat, conversations in enumerate(workload.build_repeats(experiment.config.repeats, note)):
             scripts[workload, repeat] = conversations
     for arm in experiment.arms:
-        if arm.load.arrivals == "recorded":
+        if isinstance(arm.workload, Command):
+            _require_one_agent_alone(arm)
+        elif arm.load.arrivals == "recorded":
             require_times(scripts[arm.workload, 0])
     return scripts
+
+
+def require_replayable(experiment: Experiment, purpose: str) -> None:
+    if any(isinstance(arm.workload, Command) for arm in experiment.arms):
+        raise UserError(
+            f"A workload of kind command needs its agent and a live server on this machine, so it cannot be {purpose}: "
+            "log the agent with `prefixbench record`, and give that log as workload.path."
+        )
+
+
+def _require_one_agent_alone(arm: Arm) -> None:
+    if arm.load.competing or arm.load.pin_slots or arm.load.pause_s is not None:
+        raise UserError("A workload of kind command runs one task at a time, at the agent's own pace: remove `load`.")
+    if len(arm.server.members()) > 1 or arm.server.router:
+        raise UserError("A workload of kind command needs a single server: remove the replicas and the router.")
 
 
 def server_groups(experiment: Experiment, scripts: Scripts, launching: bool = True) -> Servers:

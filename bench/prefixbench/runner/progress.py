@@ -19,7 +19,7 @@ class Bar:
         self._total_work = 0.0
         for batch in schedule:
             left = batch.rounds[batch.first_round :]
-            turns = sum(len(conversation.turns) for conversations in left for conversation in conversations)
+            turns = sum(len(conversation.turns) or 1 for conversations in left for conversation in conversations)
             self._total_work += turns * sum(turn_tokens[arm.name] for arm in batch.arms)
         self._done_work, self._begun, self._arm = 0.0, 0, ""
         self._started_at = time.monotonic()

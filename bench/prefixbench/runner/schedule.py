@@ -23,7 +23,7 @@ Scripts = Mapping[tuple[Workload, int], Sequence[Conversation]]  # for each work
 
 @dataclass(frozen=True)
 class Batch:
-    """Arms that run the same conversations side by side, in one repeat. A batch of one arm has one round."""
+    """Arms that run the same conversations side by side, in one repeat. One arm alone replays in one round."""
 
     arms: list[Arm]
     repeat: int
@@ -54,6 +54,8 @@ def batches(
     for (_, repeat, first_round), arms in groups.items():
         conversations = scripts[arms[0].workload, repeat]
         rounds = min(len(conversations), MOST_ROUNDS) if len(arms) > 1 or first_round else 1
+        if conversations[0].task:  # each starts cold
+            rounds = len(conversations)
         edges = [number * len(conversations) // rounds for number in range(rounds + 1)]
         found.append(Batch(arms, repeat, [conversations[a:b] for a, b in itertools.pairwise(edges)], first_round))
     return found
@@ -64,7 +66,7 @@ def _share_only_their_start(conversations: Sequence[Conversation]) -> bool:
 
     That holds for generated conversations. It would hide the reuse in a trace, or a log with forks or several agents.
     """
-    calls = [conversation.turns[0].recorded for conversation in conversations]
+    calls = [conversation.turns[0].recorded for conversation in conversations if conversation.turns]
     openings = [call.request for call in calls if call]
     starts, first_words = set(), set()
     for request in openings:

@@ -43,8 +43,9 @@ Opener = Callable[[ServerConfig, Path], AbstractAsyncContextManager[Testbed]]
 
 
 async def write_ledger(new_ledger: Callable[[], Ledger], arm_pass: Pass) -> None:
+    tally, resends_openings = arm_pass.tally, arm_pass.arm.workload.kind != "command"
     try:
-        lines = await arm_ledger(new_ledger, arm_pass.tally.prompts, arm_pass.tally.records)
+        lines = await arm_ledger(new_ledger, tally.prompts, tally.records, resends_openings=resends_openings)
     except UserError as error:
         arm_pass.result.warnings.append(f"It has no ledger. {error}")
         return
