@@ -40,3 +40,11 @@ def test_llama_cpp_python_has_counts_only_in_its_log(fake, tmp_path):
         read_log(log, reply, 3, None)
     assert (cold.cached_tokens, warm.cached_tokens) == (0, cold.prompt_tokens)
     assert warm.prompt_tokens > cold.prompt_tokens > 250
+
+
+@pytest.mark.parametrize(("label", "capacity_tokens"), [("6400", 6336), ("1500", 1500), ("None", 6336)])
+def test_vllms_capacity_allows_for_a_hybrid_models_groups_of_layers(label, capacity_tokens, fake, tmp_path):
+    metric = f'vllm:cache_config_info{{block_size="64",num_gpu_blocks="100",kv_cache_size_tokens="{label}"}} 1.0\n'
+    pages = {"/metrics": metric.encode(), "/v1/models": b'{"data": [{"id": "m", "owned_by": "vllm"}]}'}
+    with launched(tmp_path / "log", url=fake(pages=pages).url) as (server, _):
+        assert server.resolved.cache_tokens == capacity_tokens

@@ -12,6 +12,15 @@ from prefixbench.models.served_kind import kind_on_vllm
 from prefixbench.wire.client import Client
 
 
+def _capacity_tokens(sizes: dict[str, int]) -> int | None:
+    """vLLM keeps one block to itself. A hybrid model takes several blocks for the same tokens, and holds fewer."""
+    block_tokens, blocks = sizes.get("block_size"), sizes.get("num_gpu_blocks")
+    if not block_tokens or not blocks:
+        return None
+    pool_tokens = (blocks - 1) * block_tokens
+    return min(pool_tokens, sizes.get("kv_cache_size_tokens") or pool_tokens)
+
+
 class VllmSpeaker(Speaker):
     _parses_tool_calls = True
 
@@ -28,12 +37,11 @@ class VllmSpeaker(Speaker):
         samples = metrics.parse(await client.call("/metrics"))
         cache = next((sample.labels for sample in samples if sample.name == "vllm:cache_config_info"), {})
         sizes = {key: int(value) for key, value in cache.items() if value.isdigit()}
-        block_tokens, blocks = sizes.get("block_size"), sizes.get("num_gpu_blocks")
         return Resolved(
             version=(await client.json("/version")).get("version"),
             context=listing.get("max_model_len"),
-            block_tokens=sizes.get("cache_hit_alignment_tokens") or block_tokens,
-            cache_tokens=block_tokens and blocks and (blocks - 1) * block_tokens,
+            block_tokens=sizes.get("cache_hit_alignment_tokens") or sizes.get("block_size"),
+            cache_tokens=_capacity_tokens(sizes),
             caching=cache["enable_prefix_caching"] == "True" if "enable_prefix_caching" in cache else None,
             kind=kind_on_vllm(cache),
             flags=flags(prefix_cache_retention_interval=cache.get("prefix_cache_retention_interval")),
