@@ -1,5 +1,6 @@
 """On made-up GPUs and Macs, each engine gives a command line that fits and that its parser takes, or one sentence."""
 
+import asyncio
 import json
 import os
 import re
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from helpers import eventually
 from made_up_hardware import MACHINES, Machine, made_up, write_program
 from prefixbench import UserError, models
 from prefixbench.config.server import ServerConfig
 from prefixbench.core import hardware
 from prefixbench.engines import requirements
 from prefixbench.engines.checking import check_server
+from prefixbench.engines.command import Command
 from prefixbench.engines.install import pins, python_env
 from prefixbench.engines.llamacpp import launching as llamacpp
 from prefixbench.engines.parts import launcher_of
@@ -26,6 +29,9 @@ from prefixbench.engines.user_flags import UserFlags
 from prefixbench.engines.vllm import launching as vllm
 from prefixbench.models import Model, hub
 from prefixbench.models.defaults import known_shape
+from prefixbench.runner.dry_run import dry_run
+from prefixbench.runner.experiment import load_experiment
+from prefixbench.servers.process import Process
 
 GIB = 2**30
 ENGINES = ("llamacpp", "vllm", "sglang", "llama-cpp-python", "mlx")
@@ -43,7 +49,7 @@ SWITCHED = (
 )
 NEMOTRON = "{% set truncate_history_thinking = true %}" + SWITCHED
 # What each engine does on each machine: the size of the default model, or words of its refusal.
-NO_MLX, NO_CUDA, NO_MAC = "not launched on an NVIDIA", "needs an NVIDIA GPU", "not launched on Apple"
+NO_MLX, NO_MAC = "not launched on an NVIDIA", "not launched on Apple"
 EXPECTED = {
     "8 GB": ("1.5B", "1.5B", "1.5B", "1.5B", NO_MLX),
     "12 GB": ("4B", "1.5B", "1.5B", "4B", NO_MLX),
@@ -54,8 +60,8 @@ EXPECTED = {
     "no nvcc": ("4B", "4B", "4B", "needs nvcc", NO_MLX),
     "no compiler": ("4B", "install gcc", "install g++", "install g++", NO_MLX),
     "ROCm": ("135M", "ROCm", "135M", "135M", "135M"),
-    "16 GB Mac": ("1.5B", NO_CUDA, NO_MAC, "1.5B", "1.5B"),
-    "64 GB Mac": ("4B", NO_CUDA, NO_MAC, "4B", "4B"),
+    "16 GB Mac": ("1.5B", NO_MAC, NO_MAC, "1.5B", "1.5B"),
+    "64 GB Mac": ("4B", NO_MAC, NO_MAC, "4B", "4B"),
 }
 
 
@@ -154,8 +160,9 @@ def test_the_default_fits_or_is_refused_before_any_download(machine, on):
             if expected in MODELS:
                 assert_fits(engine, given, MACHINES[machine], expected)
         else:
-            with pytest.raises(UserError, match=re.escape(expected)):
+            with pytest.raises(UserError, match=re.escape(expected)) as refusal:
                 launches.arguments(engine)
+            assert not re.search(r"\n|\. ", str(refusal.value)), "more than one sentence"
             assert not launches.fetched
     assert ("ROCm" in (hardware.unused_gpu() or "")) == (machine == "ROCm")
 
@@ -186,6 +193,32 @@ def test_slots_and_other_programs_count(on):
     with pytest.raises(UserError, match=r"4 × 32,768 tokens.*lower server.slots.*stop the other programs"):
         launches.arguments("llamacpp", slots=4)
     assert launches.flags("vllm").number("--gpu-memory-utilization") == 0.6
+
+
+def test_the_slots_that_a_load_needs_count_before_any_server_starts(on):
+    launches = on("16 GB")
+    experiment = load_experiment({"workload": {"conversations": 4}, "load": {"concurrency": 4}}, {})
+    with pytest.raises(UserError, match=r"4 × 32,768 tokens.*load\.concurrency"):
+        asyncio.run(dry_run(experiment))
+    assert not launches.fetched
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", "llama-cpp-python"])
+def test_a_dry_run_fetches_no_gguf_file(engine, on):
+    launches = on("24 GB")
+    assert asyncio.run(dry_run(load_experiment("smoke", {"server.engine": engine, "server.model": None}))).arms
+    assert set(launches.fetched) == {models.ACCELERATOR_MODEL}
+
+
+def test_a_servers_own_tools_are_on_its_path(tmp_path):
+    """SGLang compiles kernels with a bare `ninja`, which lies beside its interpreter."""
+    write_program(tmp_path / "ninja", "#!/bin/sh\necho its own ninja\n")
+    python = write_program(tmp_path / "python", "#!/bin/sh\nninja\n")
+    (scratch := tmp_path / "scratch").mkdir()
+    process = Process(Command([str(python)]), tmp_path / "log", scratch)
+    eventually(lambda: not process.alive)
+    process.stop()
+    assert "its own ninja" in process.log.read_text()
 
 
 def test_a_large_model_takes_as_many_gpus_as_it_needs(on, tmp_path):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
 from prefixbench.engines.setup import DEFAULT_CONTEXT, Setup
-from prefixbench.models import fitting_model
 from prefixbench.models.defaults import GIB, known_shape
 from prefixbench.models.shape import ModelShape
 
@@ -66,8 +65,7 @@ class Demand:
 
 def demand_of(setup: Setup) -> Demand | None:
     """Fetches nothing for a default model. Gives None for a model whose sizes cannot be read."""
-    config = setup.config
-    name = config.model or fitting_model(setup.facts.reads_gguf, setup.device)
+    config, name = setup.config, setup.model_name
     shape = known_shape(name)
     if shape:
         context, weight_bytes = config.context or DEFAULT_CONTEXT[setup.device], shape.weight_bytes

@@ -20,21 +20,25 @@ def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def not_on_apple_silicon(engine: str) -> UserError:
+    return UserError(f"{engine} is not launched on Apple silicon: use mlx or llamacpp, or give a server's --url.")
+
+
 def require_driver(least: int, what: str, other_way: str) -> None:
     driver = hardware.driver_version()
     if driver and driver < least:
         raise UserError(
-            f"{what} needs NVIDIA driver {least} or newer, and this is {driver}: update it, or {other_way}."
+            f"{what} needs NVIDIA driver {least} or newer, and this machine has {driver}: update it, or {other_way}."
         )
 
 
 def require_cuda_13(setup: Setup) -> None:
     """The pinned vLLM and SGLang are built for CUDA 13."""
-    what = f"The pinned {setup.facts.name} is built for CUDA 13, and"
+    what = f"The pinned {setup.facts.name}, built for CUDA 13,"
     require_driver(CUDA_13_DRIVER, what, "name a CUDA 12 wheel in server.package, or use llamacpp")
     for card in own_cards(setup):
         if card.capability and card.capability < CUDA_13_CAPABILITY:
-            raise UserError(f"{what} that leaves out GPUs of compute capability {card.capability}: use llamacpp.")
+            raise UserError(f"{what} does not run on a GPU of compute capability {card.capability}: use llamacpp.")
 
 
 def require_compiler(purpose: str, variable: str, *names: str) -> None:

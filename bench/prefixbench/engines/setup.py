@@ -9,6 +9,7 @@ from prefixbench.core.errors import UserError
 from prefixbench.engines.facts import facts_of
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models import OUR_TEMPLATE, Model, find_model, fitting_model, template_file
+from prefixbench.models.defaults import CONTEXT_TOKENS, known_shape
 from prefixbench.models.prompter import Prompter
 
 DEFAULT_CONTEXT = {"cpu": 8192, "cuda": 32_768, "metal": 32_768}
@@ -24,9 +25,13 @@ class Setup:
         self.flags = UserFlags(config.args)
         self.served_name = self.facts.served_name
 
+    @property
+    def model_name(self) -> str:
+        return self.config.model or fitting_model(self.facts.reads_gguf, self.device)
+
     @cached_property
     def model(self) -> Model:
-        return find_model(self.config.model or fitting_model(self.facts.reads_gguf, self.device))
+        return find_model(self.model_name)
 
     @cached_property
     def template_file(self) -> Path | None:
@@ -57,7 +62,10 @@ class Setup:
     @cached_property
     def context(self) -> int:
         """The context to launch with."""
-        limit, wanted = self.model.context_tokens, self.config.context
+        wanted = self.config.context
+        # A look at a GGUF model downloads it, and a default model is known to hold this much.
+        is_known_to_fit = known_shape(self.model_name) and (wanted or 0) <= CONTEXT_TOKENS
+        limit = CONTEXT_TOKENS if is_known_to_fit else self.model.context_tokens
         if limit and wanted and wanted > limit:
             raise UserError(f"{self.model.name} holds {limit:,} tokens, not {wanted:,}: lower server.context.")
         default = DEFAULT_CONTEXT[self.device]

@@ -16,14 +16,15 @@ class DefaultModel:
     name: str
     is_gguf: bool
     shape: ModelShape
+    original: str  # the repository that has its tokenizer and template in small files
 
 
 def _forms(name: str, gguf_name: str, layers: int, values_per_token: int, parameters: int) -> list[DefaultModel]:
     """Gives a model in 16 bits, and as a Q8_0 file, which takes 34 bytes for 32 weights."""
     shape = ModelShape(layers, values_per_token, parameters=parameters)
     return [
-        DefaultModel(name, False, replace(shape, weight_bytes=2 * parameters)),
-        DefaultModel(gguf_name, True, replace(shape, weight_bytes=parameters * 34 // 32)),
+        DefaultModel(name, False, replace(shape, weight_bytes=2 * parameters), name),
+        DefaultModel(gguf_name, True, replace(shape, weight_bytes=parameters * 34 // 32), name),
     ]
 
 
@@ -51,3 +52,8 @@ def largest_fitting(is_gguf: bool, memory_bytes: int | None) -> DefaultModel:
 
 def known_shape(name: str) -> ModelShape | None:
     return next((model.shape for model in DEFAULT_MODELS if model.name == name), None)
+
+
+def original_of(name: str) -> str:
+    """Names the model that a default GGUF file was made from. Any other name stays as it is."""
+    return next((model.original for model in DEFAULT_MODELS if model.name == name), name)

@@ -9,6 +9,7 @@ from prefixbench.core.errors import UserError
 from prefixbench.core.estimate import request_tokens
 from prefixbench.core.requests import Request
 from prefixbench.engines.setup import DEFAULT_CONTEXT, Setup
+from prefixbench.models.defaults import original_of
 from prefixbench.models.prompter import Prompter
 from prefixbench.runner.experiment import Experiment
 from prefixbench.runner.loop import rehearse
@@ -45,7 +46,8 @@ async def dry_run(experiment: Experiment, launching: bool = True) -> DryRun:
         context, prompter = config.context or DEFAULT_CONTEXT["cuda"], None
         if not config.url:
             setup = Setup(config)
-            context, prompter = setup.context, setup.prompter
+            without_weights = Setup(config.model_copy(update={"model": original_of(setup.model_name)}))
+            context, prompter = setup.context, without_weights.prompter
         count = prompter.count if prompter else request_tokens
         estimated |= not prompter
         scripts: dict[Workload, list[list[Conversation]]] = {}

@@ -52,11 +52,13 @@ def server_groups(experiment: Experiment, scripts: Scripts, launching: bool = Tr
     named = {}
     for number, arms in enumerate(groups.values(), 1):
         config = arms[0].server
-        check_server(config, launching)
         if facts_of(config.engine).has_slots and not (config.url or config.slots or config.cache_tokens):
             config = config.model_copy(update={"slots": slots})
+        check_server(config, launching)
         if not (config.url or config.context or config.cache_tokens):
             config = _with_context_for_logs(config, arms, scripts)
+            if config.context:
+                check_server(config, launching)  # a longer context needs more memory
         named[f"server-{number}"] = config, arms
     return named
 

@@ -49,7 +49,7 @@ class LlamaCppPythonLauncher(Launcher):
             super().check_memory()
 
     def check(self) -> None:
-        if self.setup.model.is_gguf and self.setup.config.chat_template:
+        if self.setup.config.chat_template and self.setup.model.is_gguf:
             raise UserError("llama-cpp-python uses the template in the GGUF file: remove server.chat_template.")
 
     @cached_property

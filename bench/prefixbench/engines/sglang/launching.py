@@ -60,7 +60,7 @@ class SglangLauncher(Launcher):
     def check_machine(self) -> None:
         setup = self.setup
         if setup.device == "metal":
-            raise UserError("SGLang is not launched on Apple silicon: use SERVER=mlx or llamacpp, or attach with URL.")
+            raise requirements.not_on_apple_silicon("SGLang")
         data_ranks = setup.flags.whole(1, "--dp-size", "--data-parallel-size", "--dp")
         if data_ranks > 1 and not setup.flags.has("--enable-dp-attention"):  # they would share one rendezvous file
             raise UserError("SGLang's data-parallel ranks cannot be kept on loopback: use server.replicas instead.")
