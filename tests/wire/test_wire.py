@@ -11,7 +11,7 @@ from fake_server import DONE, event
 from prefixbench.wire.apis import APIS, api_at
 from prefixbench.wire.client import Client, count_from_timings
 from prefixbench.wire.stream import Stream
-from scripted_model import STREAMS, Answer, named_events
+from scripted_model import STREAMS, WHOLES, Answer, named_events
 
 USAGES = {
     "chat": {"prompt_tokens": 30, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 16}},
@@ -23,7 +23,7 @@ USAGES = {
         "output_tokens": 5,
     },
 }
-CALL = {"id": "call_1", "type": "function", "function": {"name": "grep", "arguments": '{"a": 1}'}}
+CALL = {"id": "call_00000001_0000", "type": "function", "function": {"name": "grep", "arguments": '{"a": 1}'}}
 MESSAGE = {"role": "assistant", "content": "größe", "tool_calls": [CALL]}
 WHOLE = {
     "chat": {"choices": [{"message": {**MESSAGE, "reasoning": "hm"}, "finish_reason": "tool_calls"}]},
@@ -33,7 +33,7 @@ WHOLE = {
         "output": [
             {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "hm"}]},
             {"type": "message", "content": [{"type": "output_text", "text": "größe"}]},
-            {"type": "function_call", "id": "fc_1", "call_id": "call_1", **CALL["function"]},
+            {"type": "function_call", "id": "fc_1", "call_id": "call_00000001_0000", **CALL["function"]},
         ],
     },
     "messages": {
@@ -41,14 +41,14 @@ WHOLE = {
         "content": [
             {"type": "thinking", "thinking": "hm", "signature": ""},
             {"type": "text", "text": "größe"},
-            {"type": "tool_use", "id": "call_1", "name": "grep", "input": {"a": 1}},
+            {"type": "tool_use", "id": "call_00000001_0000", "name": "grep", "input": {"a": 1}},
         ],
     },
 }
 
 
 def events_of(api):
-    return STREAMS[api](Answer("größe", "grep", {"a": 1}), USAGES[api], 1)
+    return STREAMS[api](WHOLES[api](Answer("größe", "grep", {"a": 1}), USAGES[api], 1))
 
 
 def read(api, pieces):
@@ -108,7 +108,8 @@ def test_a_response_that_reached_its_limit_is_normal_and_a_failed_one_is_not():
 
 
 def test_messages_without_a_cache_count_leave_it_unknown():
-    reply = read("messages", STREAMS["messages"](Answer("a"), {"input_tokens": 9, "output_tokens": 1}, 1))
+    whole = WHOLES["messages"](Answer("a"), {"input_tokens": 9, "output_tokens": 1}, 1)
+    reply = read("messages", STREAMS["messages"](whole))
     assert counts(reply) == (9, None, 1)
 
 
