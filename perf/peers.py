@@ -4,14 +4,16 @@ import json
 import os
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
 import prefixbench
-from harness import PREFIXBENCH, TTFT_S, clock_server, cost, ratio, write_log
+from harness import PREFIXBENCH, TTFT_S, Cost, clock_server, cost, ratio, write_log
 from prefixbench.engines.install import python_env
 from prefixbench.models import CPU_MODEL
 
+CLIENT_RUNS = 5
 VERSIONS = {"aiperf": "0.13.0", "kvlint": "0.1.1", "kvcache-simulator": "0.1.3"}
 
 
@@ -20,33 +22,54 @@ def _peer(name: str) -> Path:
 
 
 def client(work: Path) -> None:
-    """32 conversations of 20 turns at once, with requests of up to 400 KB."""
+    """32 conversations of 20 turns at once, with requests of up to 400 KB. One run is noisy, so this takes medians."""
     log = write_log(work / "log", 32, 20, 20_000)
+    ours, theirs = [], []
     with clock_server() as url:
-        config = {"server": {"url": url, "context": 200_000}, "workload": {"path": str(log)}}
-        (work / "c.yaml").write_text(json.dumps(config | {"strategies": ["as_recorded"], "load": {"concurrency": 32}}))
-        ours = cost(PREFIXBENCH, "run", work / "c.yaml", "--out", work / "ours")
-        options = f"""--model {CPU_MODEL} --tokenizer {CPU_MODEL} --url {url} --endpoint-type chat --streaming
-            --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui-type none
-            --custom-dataset-type raw_payload --concurrency 32 --conversation-num 32""".split()
-        theirs = cost(
-            _peer("aiperf"),
-            "profile",
-            *options,
-            "--input-file",
-            work / "log/conversations",
-            "--artifact-dir",
-            work / "theirs",
-        )
-    lines = map(json.loads, (work / "theirs/profile_export.jsonl").read_text().splitlines())
-    their_ms = np.array([line["metrics"]["time_to_first_token"]["value"] for line in lines])
-    our_ms = 1000 * prefixbench.load(work / "ours").requests.ttft_s.to_numpy(float)
-    assert len(our_ms) == len(their_ms) == 640
-    for rank, most in ((50, 0.5), (99, 1)):
-        errors = (np.percentile(abs(times - 1000 * TTFT_S), rank) for times in (our_ms, their_ms))
-        ratio(f"run: TTFT error p{rank} ÷ AIPerf's", *errors, most, "ms")
-    ratio("run: CPU time ÷ AIPerf's", ours.cpu_s, theirs.cpu_s, 0.2, "s")
-    ratio("run: memory ÷ AIPerf's", ours.memory_mb, theirs.memory_mb, 0.5, "MB")
+        for number in range(CLIENT_RUNS):
+            ours.append(_our_replay(url, log, work / f"ours-{number}"))
+            theirs.append(_aiperf_replay(url, log, work / f"theirs-{number}"))
+    targets = [
+        ("TTFT error p50", 0.5, "ms"),
+        ("TTFT error p99", 1, "ms"),
+        ("CPU time", 0.2, "s"),
+        ("memory", 0.5, "MB"),
+    ]
+    medians = zip(np.median(ours, axis=0), np.median(theirs, axis=0), strict=True)
+    for (what, most, unit), (our_value, their_value) in zip(targets, medians, strict=True):
+        ratio(f"run: {what} ÷ AIPerf's", our_value, their_value, most, unit)
+
+
+class Replay(NamedTuple):
+    median_error_ms: float
+    p99_error_ms: float
+    cpu_s: float
+    memory_mb: float
+
+
+def _replay(ttfts_ms: np.ndarray, used: Cost) -> Replay:
+    assert len(ttfts_ms) == 640
+    median_ms, p99_ms = np.percentile(abs(ttfts_ms - 1000 * TTFT_S), [50, 99])
+    return Replay(median_ms, p99_ms, used.cpu_s, used.memory_mb)
+
+
+def _our_replay(url: str, log: Path, out: Path) -> Replay:
+    config = {"server": {"url": url, "context": 200_000}, "workload": {"path": str(log)}}
+    config |= {"strategies": ["as_recorded"], "load": {"concurrency": 32}}
+    out.with_suffix(".yaml").write_text(json.dumps(config))
+    used = cost(PREFIXBENCH, "run", out.with_suffix(".yaml"), "--out", out)
+    return _replay(1000 * prefixbench.load(out).requests.ttft_s.to_numpy(float), used)
+
+
+def _aiperf_replay(url: str, log: Path, out: Path) -> Replay:
+    options = f"""--model {CPU_MODEL} --tokenizer {CPU_MODEL} --url {url} --endpoint-type chat --streaming
+        --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui-type none
+        --custom-dataset-type raw_payload --concurrency 32 --conversation-num 32""".split()
+    used = cost(
+        _peer("aiperf"), "profile", *options, "--input-file", log.parent / "conversations", "--artifact-dir", out
+    )
+    lines = map(json.loads, (out / "profile_export.jsonl").read_text().splitlines())
+    return _replay(np.array([line["metrics"]["time_to_first_token"]["value"] for line in lines]), used)
 
 
 def explain(work: Path) -> None:

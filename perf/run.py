@@ -6,13 +6,15 @@ from pathlib import Path
 
 import harness
 import peers
+import proxy
 import scale
 import templates
 import timing_verdicts
 from prefixbench.core import hardware
 
 PARTS = [peers.client, peers.explain, peers.curve]
-PARTS += [scale.start, scale.record, scale.strategies, scale.logs, scale.load, scale.report]
+PARTS += [scale.start, scale.record, scale.strategies, scale.logs, scale.repeated_messages]
+PARTS += [scale.load, scale.report, proxy.proxy_delay, proxy.proxy_load]
 PARTS += [templates.templates, templates.template_verdicts, timing_verdicts.timing_verdicts]
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import subprocess
 import sys
 import time
@@ -81,6 +82,23 @@ def logs(work: Path) -> None:
     ratio("its extra memory ÷ its distinct text", large.memory_mb - small.memory_mb, 0.9 * distinct_mb, 4, "MB")
 
 
+def repeated_messages(work: Path) -> None:
+    """One conversation of like short messages under a clock, which is the worst case for matching messages."""
+    costs, sizes = [], []
+    for turns in (600, 2000):
+        path, history = work / f"{turns}.jsonl", []
+        with path.open("w") as file:
+            for turn in range(turns):
+                history.append(user("Go on."))
+                clock = {"role": "system", "content": f"You help. Time: 10:{turn // 60:02}:{turn % 60:02}"}
+                file.write(json.dumps({"messages": [clock, *history]}) + "\n")
+                history.append({"role": "assistant", "content": "Done."})
+        costs.append(cost(PREFIXBENCH, "explain", path, "--format", "json").wall_s)
+        sizes.append(path.stat().st_size)
+    growth = costs[1] / costs[0] / (sizes[1] / sizes[0])
+    check("explain, 2,000 like turns: s/byte ÷ that at 600", growth, 1.1, f"{costs[1]:.1f} against {costs[0]:.1f} s")
+
+
 def load(work: Path) -> None:
     """512 conversations at once, 100,000 requests in all."""
     workload = {"conversations": 10_000, "turns": 10, "result_tokens": 40}
@@ -106,13 +124,15 @@ def load(work: Path) -> None:
 
 
 def report(work: Path) -> None:
-    """On 100,000 requests with their ledger: a simulated run's lines, repeated under new conversation names."""
-    folder = prefixbench.simulate("overview", work / "run", {"server.model": "weightless"})
-    copies = -(-100_000 // len(prefixbench.load(folder).requests))
-    for name in ("requests", "ledger", "facts", "events"):
-        text = (folder / f"{name}.jsonl").read_text().replace('"ttft_s":null', '"ttft_s":0.1')
-        (folder / f"{name}.jsonl").write_text(
-            "".join(text.replace('"conversation":"', f'"conversation":"{n}') for n in range(copies))
-        )
+    """On 100,000 requests with their ledger: a simulated run's lines, repeated as further repeats."""
+    folder = prefixbench.simulate("overview", work / "run", {"server.model": "weightless", "server.device": "cpu"})
+    repeats = math.ceil(100_000 / len(prefixbench.load(folder).requests))
+    for path in folder.glob("*.jsonl"):
+        lines = [json.loads(line.replace('"ttft_s":null', '"ttft_s":0.1')) for line in path.read_text().splitlines()]
+        path.write_text("".join(json.dumps(line | {"repeat": n}) + "\n" for n in range(repeats) for line in lines))
+    meta = json.loads((folder / "run.json").read_text())
+    meta["config"]["repeats"] = repeats
+    (folder / "run.json").write_text(json.dumps(meta))
+    assert set(prefixbench.load(folder).summary().status) == {"ok"}
     check("report on 100,000 requests, as HTML (s)", cost(PREFIXBENCH, "report", folder, "--format", "html").wall_s, 10)
     check("its size (MB)", len(subprocess.check_output([PREFIXBENCH, "report", folder, "--format", "html"])) / 1e6, 5)
