@@ -1,5 +1,6 @@
 """Mooncake-format traces: for each request, its lengths and the hashes of its blocks, but no text."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -50,7 +51,8 @@ def read_trace(path: Path, note: Callable[[str], None]) -> Trace:
                 bad.add(place, error)
     if not rows:
         raise UserError(f"{path} is not a block trace: each line needs input_length and hash_ids.")
-    for size in [rows[0].block_size] if rows[0].block_size else BLOCK_SIZES_TOKENS:
-        if all(len(row.hash_ids) == -(-row.input_length // size) for row in rows):
+    sizes = [rows[0].block_size] if rows[0].block_size else BLOCK_SIZES_TOKENS
+    for size in sizes:
+        if all(len(row.hash_ids) == math.ceil(row.input_length / size) for row in rows):
             return Trace(rows, size)
     raise UserError(f"In {path}, no block size fits every input_length with its hash_ids: give each line a block_size.")

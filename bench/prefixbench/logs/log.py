@@ -25,7 +25,6 @@ from prefixbench.logs.threads import thread
 FORMATS: tuple[type[Format], ...] = (Atif, ClaudeCode, Codex, Pi, ShareGpt, OpenAi, MessageLines)
 SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj", ".log", ".gz", ".zst"}
 MOST_UNCLAIMED = 1000  # values to look at before giving up on a file
-SERVER_NAMES = sorted({*ENGINE_NAMES, "ollama"})
 BANNER_KEYS = {"level", "msg", "logger", "banner", "version"}  # of a JSON line that a program prints as it starts
 
 
@@ -35,8 +34,8 @@ def read_log(path: str | Path, server: str | None = None, template: str | None =
     `server` names the engine for a log that does not, and `template` is the text of its chat template. Together they
     decide how a Responses or Messages request becomes chat messages.
     """
-    if server is not None and server not in SERVER_NAMES:
-        raise unknown("server", server, SERVER_NAMES)
+    if server is not None and server not in ENGINE_NAMES:
+        raise unknown("server", server, ENGINE_NAMES)
     log = Log(server, template)
     files = without_copies(_files(path, log), log)
     for file in files:

@@ -141,7 +141,8 @@ def _of_run(folder: Path, choice: _Choice) -> Explanation:
             record.prompt_tokens = record.cached_tokens = record.ttft_s = None
         if (record.arm, record.repeat) not in done:
             passes.setdefault((record.arm, record.repeat), ([], []))[1].append(record)
-    for prompt in read_lines(folder, Prompt) if passes else ():
+    stored_prompts = read_lines(folder, Prompt) if passes else []
+    for prompt in stored_prompts:
         if (prompt.arm, prompt.repeat) in passes:
             passes[prompt.arm, prompt.repeat][0].append(prompt)
     prompters: dict[str | None, Prompter] = {}

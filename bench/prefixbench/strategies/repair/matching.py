@@ -55,10 +55,11 @@ def _sources(before: Sequence[Message], after: Sequence[Message]) -> dict[int, i
         old, new = old + len(edit.old), edit.end
     sources.update(zip(range(new, len(after)), range(old, len(before)), strict=True))
 
-    for index in arrived if left else ():
-        moved_from = left.get(fingerprint(after[index]))
-        if moved_from:
-            sources[index] = moved_from.popleft()
+    if left:
+        for index in arrived:
+            moved_from = left.get(fingerprint(after[index]))
+            if moved_from:
+                sources[index] = moved_from.popleft()
     # In a sliding window, a message can look like a revision of the one whose place it took.
     replaced = {fingerprint(before[sources[index]]) for index in revised}
     has_slid = any(fingerprint(after[index]) in replaced for index in revised)
