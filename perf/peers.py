@@ -29,15 +29,11 @@ def client(work: Path) -> None:
         for number in range(CLIENT_RUNS):
             ours.append(_our_replay(url, log, work / f"ours-{number}"))
             theirs.append(_aiperf_replay(url, log, work / f"theirs-{number}"))
-    targets = [
-        ("TTFT error p50", 0.5, "ms"),
-        ("TTFT error p99", 1, "ms"),
-        ("CPU time", 0.2, "s"),
-        ("memory", 0.5, "MB"),
-    ]
-    medians = zip(np.median(ours, axis=0), np.median(theirs, axis=0), strict=True)
-    for (what, most, unit), (our_value, their_value) in zip(targets, medians, strict=True):
-        ratio(f"run: {what} ÷ AIPerf's", our_value, their_value, most, unit)
+    our, their = Replay(*np.median(ours, axis=0)), Replay(*np.median(theirs, axis=0))
+    ratio("run: TTFT error p50 ÷ AIPerf's", our.median_error_ms, their.median_error_ms, 0.5, "ms")
+    ratio("run: TTFT error p99 ÷ AIPerf's", our.p99_error_ms, their.p99_error_ms, 1, "ms")
+    ratio("run: CPU time ÷ AIPerf's", our.cpu_s, their.cpu_s, 0.2, "s")
+    ratio("run: memory ÷ AIPerf's", our.memory_mb, their.memory_mb, 0.5, "MB")
 
 
 class Replay(NamedTuple):
@@ -65,9 +61,8 @@ def _aiperf_replay(url: str, log: Path, out: Path) -> Replay:
     options = f"""--model {CPU_MODEL} --tokenizer {CPU_MODEL} --url {url} --endpoint-type chat --streaming
         --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui-type none
         --custom-dataset-type raw_payload --concurrency 32 --conversation-num 32""".split()
-    used = cost(
-        _peer("aiperf"), "profile", *options, "--input-file", log.parent / "conversations", "--artifact-dir", out
-    )
+    options += ["--input-file", log.parent / "conversations", "--artifact-dir", out]
+    used = cost(_peer("aiperf"), "profile", *options)
     lines = map(json.loads, (out / "profile_export.jsonl").read_text().splitlines())
     return _replay(np.array([line["metrics"]["time_to_first_token"]["value"] for line in lines]), used)
 

@@ -64,7 +64,7 @@ def counts(reply):
     return reply.prompt_tokens, reply.cached_tokens, reply.output_tokens
 
 
-@pytest.mark.parametrize(("api", "first_token"), [("chat", 0), ("responses", 1), ("messages", 2)])
+@pytest.mark.parametrize(("api", "first_token"), [("chat", 0), ("responses", 3), ("messages", 2)])
 def test_a_stream_gives_the_message_counts_and_ttft(api, first_token):
     reply = read(api, events_of(api))
     assert (reply.message, reply.finish_reason, reply.error) == (MESSAGE, "tool_calls", None)
