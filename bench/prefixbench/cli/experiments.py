@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from prefixbench.cli.waiting import waiting
 from prefixbench.core.errors import UserError, several
+from prefixbench.core.waiting import waiting
 
 if TYPE_CHECKING:
     from prefixbench.runner.experiment import Experiment
@@ -25,7 +25,19 @@ def experiment_of(source: str | dict[str, Any], args: Namespace) -> "Experiment"
             raise UserError(f"--set {item} has no value: write it like --set workload.turns=10.")
         overrides[key.strip()] = parse_yaml(value, f"--set {key}")
     server = {key: getattr(args, key, None) for key in ("engine", "model", "url", "port")}
-    return load_experiment(source, overrides | {f"server.{key}": v for key, v in server.items() if v is not None})
+    given = {f"server.{key}": value for key, value in server.items() if value is not None}
+    try:
+        return load_experiment(source, overrides | given)
+    except UserError as error:
+        raise UserError(_in_terms_of_options(str(error), given)) from None
+
+
+def _in_terms_of_options(message: str, given: dict[str, Any]) -> str:
+    """A value from the command line is named as it was typed there, and not by its key in a config."""
+    for key, value in given.items():
+        name = f"The engine '{value}'" if key == "server.engine" else key.replace("server.", "--")
+        message = message.replace(f"In '{key}':", f"{name} cannot be used:")
+    return message
 
 
 def _print_dry_run(experiment: "Experiment", launching: bool) -> None:
@@ -34,7 +46,8 @@ def _print_dry_run(experiment: "Experiment", launching: bool) -> None:
     from prefixbench.report.table import print_table, terminal
     from prefixbench.runner.dry_run import dry_run
 
-    found = run_loop(dry_run(experiment, launching))
+    with waiting("Counting the tokens"):
+        found = run_loop(dry_run(experiment, launching))
     print_table(terminal(), dry_run_table(experiment.name, found))
     if found.refusal:
         raise found.refusal

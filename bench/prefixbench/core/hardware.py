@@ -88,7 +88,7 @@ def has_rocm() -> bool:
 def unused_gpu() -> str | None:
     """On a machine that counts as a CPU, names a GPU that it has all the same, and says how to use it."""
     if has_rocm():
-        return "This machine has an AMD GPU (ROCm): to measure that, start a ROCm server yourself and give its --url."
+        return "This machine has an AMD GPU (ROCm): start a ROCm server yourself, and use prefixbench run --url."
     if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         return "nvidia-smi is installed but lists no GPU: if there is one, mend its driver."
     return None

@@ -13,5 +13,5 @@ def free_port(wanted: int | None = None) -> int:
         try:
             listener.bind((LOOPBACK, wanted or 0))
         except OSError as error:
-            raise UserError(f"Port {wanted} is busy ({error.strerror}): remove server.port, or use --url.") from None
+            raise UserError(f"Port {wanted} is busy ({error.strerror}): choose another, or give none.") from None
         return int(listener.getsockname()[1])

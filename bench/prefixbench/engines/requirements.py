@@ -63,5 +63,5 @@ def require_version(python: Path, package: str, least: str, extra: str) -> None:
     if version and not is_unnumbered and version_numbers(version) < version_numbers(least):
         raise UserError(
             f"The installed {package} is {version}, and a launch needs {least} or newer: upgrade it, or set "
-            f"server.package to {pins(extra)[0]}, or start it yourself and give its --url."
+            f"server.package to {pins(extra)[0]}, or start it yourself and use prefixbench run --url."
         )

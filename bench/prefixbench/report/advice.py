@@ -7,8 +7,8 @@ from prefixbench.report.case import MOST_ADVISED_RATIO, Case
 from prefixbench.report.glossary import circumstances
 from prefixbench.report.measure import Measure
 from prefixbench.report.phrases import capitalised, listed
-from prefixbench.report.setting_advice import setting_advice
-from prefixbench.report.strategy_advice import strategy_advice, subject, where
+from prefixbench.report.setting_advice import reuse_holds, setting_advice
+from prefixbench.report.strategy_advice import as_baseline, strategy_advice, subject, where
 from prefixbench.results.meta import ServerDescription
 
 WHY_NOT_COMPARED = {
@@ -23,7 +23,7 @@ def answer(case: Case) -> list[str]:
     """Gives the sentences that answer one case. The first is its headline."""
     if not case.finished:
         return ["No arm finished without failures."]
-    findings = strategy_advice(case) + setting_advice(case)
+    findings = strategy_advice(case) + setting_advice(case) + reuse_holds(case)
     if not case.rivals:
         findings = findings or [_without_rivals(case)]
     undecided = _undecided(case, is_only_finding=not findings)
@@ -88,7 +88,8 @@ def _undecided(case: Case, is_only_finding: bool) -> list[str]:
     if any(case.verdict(arm) in BETTER and not case.gains_by_older_rules(arm) for arm in case.rivals):
         return [f"Nothing that was compared clearly saves more than {1 - MOST_ADVISED_RATIO:.0%} of the {what}."]
     if unclear:
-        return [f"This run shows no clear difference in {what} for {_names(case, strategies or unclear)}."]
+        baseline = as_baseline(case.base(strategies[0])) if strategies else case.base(unclear[0]).arm
+        return [f"In {what}, this run cannot tell {_names(case, strategies or unclear)} from {baseline}."]
     same = [arm for arm in case.rivals if case.verdict(arm) == Verdict.SAME_TOKENS]
     if same:
         return [f"The server computes as many tokens for {_names(case, same)} as for {case.base(same[0]).arm}."]

@@ -70,10 +70,11 @@ def _bars(axes: Axes, report: Report, arms: list[ArmSummary], measure: Measure) 
     if report.is_simulated:
         paint = {"color": "none", "edgecolor": colours, "hatch": "/////"}
     axes.barh(range(len(arms)), values, xerr=reach, error_kw={"lw": 1}, **paint)
-    for place, (arm, end) in enumerate(zip(arms, np.nan_to_num(values + reach[1]), strict=True)):
+    for place, arm in enumerate(arms):  # in a column: at the end of an interval, a value would seem to be its bound
         text = measure.amount(arm).removesuffix(" tokens")
-        axes.annotate(text, (end, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
-    axes.margins(x=0.16)
+        axes.text(1, place, text, transform=axes.get_yaxis_transform(), ha="right", va="center", fontsize=8)
+        axes.axhline(place, color=PART_COLOURS["cached_tokens"], lw=0.4, xmax=0.86, zorder=0)
+    axes.margins(x=0.18)
     axes.set(xlabel=measure.axis_label, xlim=(0, None), ylim=(len(arms) - 0.4, -0.6))
 
 

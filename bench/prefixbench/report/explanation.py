@@ -8,6 +8,7 @@ from rich.text import Text
 
 from prefixbench.core.errors import printable, several
 from prefixbench.misses.result import Explanation
+from prefixbench.report.glossary import TERMS, cause_in_words
 from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.phrases import percent_down
 from prefixbench.report.table import Table, inert, plain, print_table, terminal
@@ -44,7 +45,8 @@ def _verdict(explanation: Explanation) -> tuple[str, str]:
     worst = findings[0]
     lost = several(sum(finding["tokens_lost"] for finding in findings), "token")
     place = "" if explanation.is_log else f" in {worst['arm']}"
-    details = f"The largest cause is {worst['cause']}{place}, with {worst['tokens_lost']:,}. Fix: {worst['fix']}"
+    cause = cause_in_words(worst["cause"])
+    details = f"The largest cause costs {worst['tokens_lost']:,}{place}: {cause}. Fix: {worst['fix']}"
     if explanation.gaps:
         details += " Not everything could be judged: see the notes."
     return f"{lost} could have come from the cache, and did not.", details
@@ -96,6 +98,7 @@ def _print_page(explanation: Explanation, name: str) -> None:
         Section("The worst misses", misses=worst_misses(explanation.findings)),
         Section("Tokens", tables=_tables(explanation)),
         Section("Notes", notes=_notes(explanation)),
+        Section("Glossary", terms={name: TERMS[name] for name in ("Prefix cache", "Miss", "Turn", "Chat template")}),
     ]
     verdict = Statement(*_verdict(explanation), topic=_size_of_log(explanation))
     print(render(Page(f"Why the requests of {name} miss the cache", [verdict], sections)))

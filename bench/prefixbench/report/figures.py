@@ -27,8 +27,11 @@ FIGURES = {
 
 
 def _drawings(report: Report) -> Iterator[tuple[str, Drawing]]:
-    for name, draw in FIGURES.items():
-        drawing = draw(report)
+    names = list(FIGURES)
+    if len(report.cases) > 1:  # the sweep's figure shows only one of them
+        names.sort(key=lambda name: name != "overview")
+    for name in names:
+        drawing = FIGURES[name](report)
         if drawing is None:
             continue
         if report.is_simulated:  # a figure is often copied without its page

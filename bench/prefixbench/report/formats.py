@@ -4,12 +4,14 @@ import csv
 import json
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from prefixbench.core.errors import several
+from prefixbench.core.errors import printable, several
+from prefixbench.core.waiting import waiting
 from prefixbench.report.content import Report
 from prefixbench.report.phrases import listed
 from prefixbench.report.table import as_paragraph, inert, markdown_table, markdown_text, plain, print_table, terminal
@@ -32,7 +34,9 @@ def print_reports(reports: list[Report], form: str) -> None:
     elif form == "html":
         from prefixbench.report.html import html
 
-        print(html(reports))
+        with waiting("Drawing the figures"):
+            page = html(reports)
+        print(page)
     else:
         for report in reports:
             _print(report)
@@ -72,15 +76,17 @@ def _print(report: Report) -> None:
 class _Extent(NamedTuple):
     """How much of a report stands above its verdict."""
 
-    has_tables: bool
-    has_terms: bool
-    notes: int
+    has_tables: bool = True
+    has_legends: bool = True
+    has_terms: bool = True
+    notes: int = 1
 
 
 _EXTENTS = [  # the first that fits the screen is used
-    _Extent(has_tables=True, has_terms=True, notes=3),
-    _Extent(has_tables=True, has_terms=True, notes=1),
-    _Extent(has_tables=True, has_terms=False, notes=1),
+    _Extent(notes=3),
+    _Extent(),
+    _Extent(has_terms=False),
+    _Extent(has_legends=False, has_terms=False),
     _Extent(has_tables=False, has_terms=False, notes=3),
 ]
 
@@ -100,7 +106,7 @@ def _print_brief(console: Console, report: Report, folder: Path, extent: _Extent
     console.print(plain(report.title, "bold"))
     if extent.has_tables:
         for table in report.main_tables:
-            print_table(console, table)
+            print_table(console, table if extent.has_legends else replace(table, meanings={}, caption=""))
     if extent.has_terms:
         console.print(plain(as_paragraph(report.terms), "dim"))
     for note in report.notes[: extent.notes]:
@@ -116,5 +122,7 @@ def _print_brief(console: Console, report: Report, folder: Path, extent: _Extent
 
 def _print_verdicts(console: Console, report: Report) -> None:
     console.print()
-    for verdict in report.verdicts:
-        console.print(plain(verdict, "bold"))
+    for answer, verdict in zip(report.answers, report.verdicts, strict=True):
+        text = plain(verdict)
+        text.highlight_words([printable(answer.sentences[0])], "bold")
+        console.print(text)

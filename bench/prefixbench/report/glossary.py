@@ -1,4 +1,4 @@
-"""Plain words for the names that a report shows: strategies, workloads and swept settings."""
+"""Plain words for the names that a report shows. docs/glossary.md repeats the terms, strategies and workloads."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +11,31 @@ class StrategyWords(NamedTuple):
     does: str  # it can follow the name: "ends the system prompt with the time"
 
 
+TERMS = {
+    "Prefix cache": "the server's memory of earlier prompts; it serves a new prompt up to the first token that differs",
+    "Miss": "tokens that were sent before, and that the server computed again",
+    "Uncached tokens": "prompt tokens that the server had to compute",
+    "TTFT": "the time from sending a request to the first token that the model generates",
+    "Wait": "a conversation's TTFTs, plus all the time for which its strategy held a turn up",
+    "Turn": "one request of a conversation, with its reply",
+    "Strategy": "the way in which an agent turns its history into the next prompt",
+    "Workload": "the conversations that a run plays",
+    "Arm": "one strategy with one choice of settings",
+    "Baseline": "the arm with which another is compared; as a rule, that of the first strategy",
+    "Case": "a named part of a run, with an answer of its own",
+    "Sweep": "a list of values for a setting, each of which gets its own arms",
+    "Round": "a part of a run in which the arms take turns to play the same conversation",
+    "Repeat": "one play of all of an arm's conversations, from an empty cache",
+    "Fact": "a detail of an earlier turn, such as a name or a number, that the last prompt should still hold",
+    "Compaction": "shortening the history, most often by putting a summary in place of old turns",
+    "Ledger": "the account that splits each prompt into cached, new and missed tokens, with the cause of each miss",
+    "Chat template": "the model's rule for turning messages and tools into one text",
+    "Slot": "one of llama.cpp's places for a cached conversation",
+    "Replica": "one copy of the server, with a cache of its own",
+    "Weightless": "an empty stand-in for a model; its token counts hold, but not its times or answers",
+    "Scripted": "taken from the workload, and not written by a model",
+    "Simulated": "predicted by a model of the cache, with no server",
+}
 STRATEGIES = {
     "as_recorded": StrategyWords("the agent as it is", "sends the agent's own requests unchanged"),
     "correct": StrategyWords("only appending to the prompt", "only appends to the prompt"),
@@ -46,6 +71,32 @@ WORKLOADS = {
     "agent": "a live file agent, which the model steers",
     "command": "your own agent, run on its tasks",
 }
+CAUSES = {
+    "first_request": "A new conversation began almost like an earlier one",
+    "append": "The messages only grew",
+    "volatile_value": "A clock, id or counter changed",
+    "system_changed": "The system prompt changed",
+    "tools_reordered": "The tools came in another order",
+    "tools_changed": "The set of tools changed",
+    "history_dropped": "Old messages were removed",
+    "history_edited": "An old message was changed",
+    "history_moved": "Text moved to another place",
+    "compaction": "Old messages were replaced by a summary",
+    "option_changed": "An option of the request changed",
+    "reasoning_dropped": "The model's reasoning was not sent back",
+    "formatting": "White space or the spelling of JSON changed",
+    "template": "The chat template rewrote earlier text",
+    "rounding": "The server caches only whole blocks",
+    "evicted": "The cache was full",
+    "slot_overwritten": "Another conversation took the slot",
+    "routed": "The request went to another replica",
+    "no_checkpoint": "The model had no saved state to go back to",
+    "in_flight": "The same text was still being computed",
+    "caching_off": "The prefix cache is off",
+    "model_reloaded": "The server loaded the model again",
+    "truncated": "The server cut the prompt",
+    "unexplained": "The server reused less, for no known reason",
+}
 SETTINGS = {
     "load.concurrency": "conversations in progress at once",
     "load.pause_s": "the pause before each turn, in seconds",
@@ -56,6 +107,7 @@ SETTINGS = {
     "server.caching": "whether the prefix cache is on",
     "server.engine": "the server program",
     "server.host_cache_mib": "main memory for prompts that leave a slot",
+    "server.model": "the model that the server runs",
     "server.routing": "what picks a request's replica: a rotation, its conversation (sticky) or its text",
     "strategies.batch_turns": "user turns between two checks for finished tasks",
     "strategies.signal": "what decides that a finished task is no longer needed",
@@ -84,6 +136,10 @@ def what_workload_is(kind: str) -> str:
     return WORKLOADS.get(kind, f"a workload of the kind {kind}")
 
 
+def cause_in_words(cause: str) -> str:
+    return f"{CAUSES[cause]} ({cause})" if cause in CAUSES else cause
+
+
 def short_key(key: str) -> str:
     return key.rpartition(".")[2]
 
@@ -101,6 +157,10 @@ def circumstances(settings: Mapping[str, Any]) -> str:
             phrases.append(f"{several(value, 'conversation')} at once")
         elif key == "load.pause_s" and isinstance(value, int | float):
             phrases.append(f"a pause of {value:g} s" if value else "no pause")
+        elif key == "server.cache_tokens" and isinstance(value, int):
+            phrases.append(f"a cache of {several(value, 'token')}")
+        elif key == "server.model":
+            phrases.append(f"the model {value}")
         else:
             phrases.append(setting(short_key(key), value))
     return " and ".join(phrases)

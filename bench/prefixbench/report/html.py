@@ -7,6 +7,7 @@ from prefixbench.core.errors import several
 from prefixbench.core.files import replace_file
 from prefixbench.report.content import Report, run_report
 from prefixbench.report.figures import pictures_of
+from prefixbench.report.glossary import TERMS
 from prefixbench.report.method import method
 from prefixbench.report.page import Page, Picture, Section, Statement, render
 from prefixbench.report.worst_misses import worst_misses
@@ -41,6 +42,7 @@ def _page(report: Report, pictures: dict[str, Picture]) -> Page:
     ]
     if report.run:
         sections.append(method(report.run))
+    sections.append(Section("Glossary", terms=TERMS))
     return Page(report.title, verdicts, sections, SIMULATED if report.is_simulated else "")
 
 

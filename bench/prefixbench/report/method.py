@@ -12,10 +12,9 @@ from prefixbench.report.phrases import listed
 from prefixbench.results.meta import Hardware, RunMeta, ServerDescription
 
 RULES = (
-    "An arm is one strategy with one choice of server, workload and load. Each arm starts from an empty cache, and "
-    "is compared only with an arm that played the same conversations. The time to first token (TTFT) runs from "
-    "sending a request to the first token that the model generates. A conversation's wait is the sum of its TTFTs, "
-    "and of all the time for which its strategy held a turn up."
+    "Each arm starts from an empty cache, and is compared only with an arm that played the same conversations. "
+    "A strategy pays for its own requests and its own computing time. An arm is called faster or slower only if the "
+    "95% interval of its wait lies wholly on one side of its baseline's."
 )
 MOST_VALUES = 12
 

@@ -1,5 +1,6 @@
 """Says what a sweep found: which setting to choose, and under which load reuse collapses."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,14 +10,16 @@ from prefixbench.report.case import CLOSE_RATIO, Case
 from prefixbench.report.glossary import CHOICES, circumstances, setting
 from prefixbench.report.measure import Measure
 from prefixbench.report.phrases import capitalised, factor, listed
-from prefixbench.report.strategy_advice import what_is_kept
+from prefixbench.report.strategy_advice import as_baseline, what_is_kept
 
 COLLAPSE_RATIO = 1.5  # of the uncached tokens, to those under the lightest load
 PRESSURE_KEYS = ("load.concurrency", "load.rate_per_s", "load.side_per_s")
 
 
 def is_choice(key: str) -> bool:
-    """A server or a strategy can be set up in another way. The load and the workload are given."""
+    """A server or a strategy can be set up in another way. The model, the load and the workload are given."""
+    if key == "server.model":
+        return False
     return key.startswith(("server.", "strategies.")) or key == "load.pin_slots"
 
 
@@ -97,58 +100,89 @@ def _effect_of_load(case: Case, arms: list[ArmSummary]) -> list[str]:
     changed = case.changed_settings(arm)
     before = {key: case.base(arm).point.get(key) for key in changed}
     effect = case.measure.effect(case.measure.ratio(arm))
-    return [f"Going from {circumstances(before)} to {circumstances(changed)} {effect}, with {arm.label}."]
+    return [f"Going from {circumstances(before)} to {circumstances(changed)} {effect}, with {as_baseline(arm)}."]
 
 
 @dataclass(frozen=True)
 class _Series:
     """The uncached tokens of one strategy and setting as the load grows, as multiples of those at the least load."""
 
-    name: str  # what sets it apart from the other series
+    strategy: str
+    name: str  # the other swept settings
     ratios: dict[float, float]  # by load, in rising order
 
     @property
-    def collapses_at(self) -> float | None:
-        return next((load for load, ratio in self.ratios.items() if ratio >= COLLAPSE_RATIO), None)
+    def collapses_at(self) -> float:
+        """Gives infinity where no load that was tried is enough."""
+        return next((load for load, ratio in self.ratios.items() if ratio >= COLLAPSE_RATIO), math.inf)
 
 
 def _series(case: Case, key: str) -> list[_Series]:
-    has_strategies = len({arm.label for arm in case.arms}) > 1
-    tokens_by_name: dict[str, dict[float, float]] = {}
+    tokens_by_series: dict[tuple[str, str], dict[float, float]] = {}
     for arm in case.finished:
         load, tokens = arm.point.get(key), arm.tokens.uncached_per_conversation
-        if not isinstance(load, int | float) or not tokens:
-            continue
-        others = {other: value for other, value in case.varied_settings(arm).items() if other != key}
-        parts = [arm.label if has_strategies else "", circumstances(others)]
-        tokens_by_name.setdefault(" and ".join(filter(None, parts)), {})[load] = tokens
+        if isinstance(load, int | float) and tokens:
+            others = {other: value for other, value in case.varied_settings(arm).items() if other != key}
+            tokens_by_series.setdefault((as_baseline(arm), circumstances(others)), {})[load] = tokens
     found = []
-    for name, tokens_by_load in tokens_by_name.items():
+    for (strategy, name), tokens_by_load in tokens_by_series.items():
         least_loaded = tokens_by_load[min(tokens_by_load)]
-        if len(tokens_by_load) > 1:
-            found.append(_Series(name, {load: tokens_by_load[load] / least_loaded for load in sorted(tokens_by_load)}))
+        ratios = {load: tokens_by_load[load] / least_loaded for load in sorted(tokens_by_load)}
+        if len(ratios) > 1:
+            found.append(_Series(strategy, name, ratios))
     return found
 
 
+def reuse_holds(case: Case) -> list[str]:
+    """Answers a sweep from one conversation up, in which nothing collapsed. An absent arm or count could hide that."""
+    key = "load.concurrency"
+    series = _series(case, key)
+    is_complete = all(arm.is_ok and arm.tokens.cached_tokens for arm in case.arms)
+    if not series or not is_complete or any(min(each.ratios) > 1 for each in series) or _collapse(case):
+        return []
+    reach = circumstances({key: min(max(each.ratios) for each in series)})
+    most = factor(max(ratio for each in series for ratio in each.ratios.values()))
+    return [
+        f"Reuse of the cache does not collapse up to {reach}.",
+        f"The server computes at most {most} times as many tokens as for one conversation at a time.",
+    ]
+
+
 def _collapse(case: Case) -> list[str]:
+    """Describes the first strategy whose reuse collapses, and names those for which that comes sooner."""
     for key in PRESSURE_KEYS:
         series = _series(case, key)
-        collapsing = [each for each in series if each.collapses_at is not None]
-        if not collapsing:
+        first = next((each for each in series if each.collapses_at < math.inf), None)
+        if first is None:
             continue
-        places: list[str] = []
-        for each in collapsing:
-            load = f"{each.collapses_at:g}" if places else circumstances({key: each.collapses_at})
-            places.append(f"at {load} with {each.name}" if each.name else f"at {load}")
-        most = max(ratio for each in collapsing for ratio in each.ratios.values())
-        sentences = [
-            f"Reuse of the cache collapses {listed(places)}.",
-            f"The server then computes up to {factor(most)} times as many tokens as under the lightest load.",
-        ]
-        holding = [each for each in series if each.collapses_at is None]
-        if holding:
-            reach = circumstances({key: min(max(each.ratios) for each in holding)})
-            names = listed(each.name for each in holding)
-            sentences.append(f"With {names}, it computes less than {COLLAPSE_RATIO:g} times as many, up to {reach}.")
-        return sentences
+        own = [each for each in series if each.strategy == first.strategy]
+        sentences = _where_it_collapses(key, own)
+        if len(own) < len(series):
+            sentences[0] = f"with {first.strategy}, {sentences[0]}"
+        limits = {each.name: each.collapses_at for each in own}
+        sooner = [each.strategy for each in series if each.collapses_at < limits.get(each.name, 0)]
+        if sooner:
+            sentences.append(f"It collapses sooner with {listed(sooner)}.")
+        return list(map(capitalised, sentences))
     return []
+
+
+def _where_it_collapses(key: str, series: list[_Series]) -> list[str]:
+    collapsing = [each for each in series if each.collapses_at < math.inf]
+    places: list[str] = []
+    for each in collapsing:
+        load = f"{each.collapses_at:g}" if places else circumstances({key: each.collapses_at})
+        places.append(f"at {load} with {each.name}" if each.name else f"at {load}")
+    if len(series) > 1 and len({each.collapses_at for each in series}) == 1:
+        places = [f"at {circumstances({key: series[0].collapses_at})}, in all {len(series)} settings"]
+    most = max(ratio for each in collapsing for ratio in each.ratios.values())
+    sentences = [
+        f"reuse of the cache collapses {listed(places)}.",
+        f"The server then computes up to {factor(most)} times as many tokens as under the lightest load.",
+    ]
+    holding = [each for each in series if each not in collapsing]
+    if holding:
+        reach = circumstances({key: min(max(each.ratios) for each in holding)})
+        names = listed(each.name for each in holding)
+        sentences.append(f"With {names}, it computes less than {COLLAPSE_RATIO:g} times as many, up to {reach}.")
+    return sentences

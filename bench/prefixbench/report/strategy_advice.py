@@ -37,6 +37,11 @@ def subject(arm: ArmSummary) -> str:
     return f"{' plus '.join(STRATEGIES[part].subject for part in parts)} ({arm.label})"
 
 
+def as_baseline(arm: ArmSummary) -> str:
+    """Names an arm's strategy so that it can follow "with" or "from". The bare name `correct` could not."""
+    return {"correct": "plain appending (correct)", "as_recorded": "the agent as it is"}.get(arm.label, arm.label)
+
+
 def where(case: Case, arm: ArmSummary) -> str:
     """Opens a sentence with the arm's point of the sweep, if there is one."""
     settings = case.varied_settings(arm)
@@ -49,17 +54,20 @@ def _choose(verb: str, case: Case, arm: ArmSummary) -> str:
     if len({each.strategy for each in case.arms}) == 1:  # only their options differ
         return f"{verb} {arm.label}."
     if arm.strategy == "correct":
-        return f"Only append to the prompt ({arm.label})."
+        return "Only append to the prompt."
     return f"{verb} {arm.label}, which {what_it_does(arm.strategy)}."
 
 
 def _recommendation(case: Case, best: ArmSummary, own: list[ArmSummary]) -> list[str]:
     """`own` holds the arms of the best strategy, one for each point of the sweep."""
     base, measure = case.base(best), case.measure
-    sentences = [_choose("Use", case, best)]
-    if len(own) > 1:
-        sentences.append(f"It pays {_range_that_pays(case, own)}.")
-    gain = f"it {measure.effect_against(measure.ratio(best), base.label)}: {case.amounts(best)}."
+    if all(case.verdict(arm) in BETTER for arm in own):
+        sentences = [_choose("Use", case, best)]
+        if len(own) > 1:
+            sentences.append(f"It pays in all {len(own)} settings that were tried.")
+    else:
+        sentences = [f"{capitalised(subject(best))} pays {_range_that_pays(case, own)}."]
+    gain = f"it {measure.effect_against(measure.ratio(best), as_baseline(base))}: {case.amounts(best)}."
     sentences.append(capitalised(where(case, best) + gain))
     if what_is_kept(best):
         sentences.append(f"Its prompt keeps {what_is_kept(best)}.")
@@ -73,21 +81,22 @@ def _recommendation(case: Case, best: ArmSummary, own: list[ArmSummary]) -> list
 
 
 def _range_that_pays(case: Case, own: list[ArmSummary]) -> str:
+    """Looks for one swept key whose value alone decides whether the strategy pays."""
     paying = [arm for arm in own if case.verdict(arm) in BETTER]
-    if len(paying) == len(own):
-        return f"in all {len(own)} settings that were tried"
-    keys = list(case.varied_settings(own[0]))
-    if len(keys) == 1 and all(type(arm.point.get(keys[0])) in (int, float) for arm in own):
-        key = keys[0]
-        values = sorted(arm.point[key] for arm in own)
-        paying_values = sorted(arm.point[key] for arm in paying)
-        if paying_values == values[-len(paying) :]:
-            return f"from {circumstances({key: paying_values[0]})} on"
-        if paying_values == values[: len(paying)]:
-            return f"up to {circumstances({key: paying_values[-1]})}"
-    if len(keys) > 1:
-        return f"in {len(paying)} of the {len(own)} settings that were tried"
-    return f"clearly with {listed(circumstances(case.varied_settings(arm)) for arm in paying)}"
+    for key in case.varied_settings(own[0]):
+        good = [arm.point.get(key) for arm in paying]
+        others = [arm.point.get(key) for arm in own if arm not in paying]
+        if any(value in others for value in good):
+            continue
+        numbers = [value for value in good if isinstance(value, int | float) and not isinstance(value, bool)]
+        other_numbers = [value for value in others if isinstance(value, int | float)]
+        if len(numbers) == len(good) and len(other_numbers) == len(others):
+            if min(numbers) > max(other_numbers):
+                return f"from {circumstances({key: min(numbers)})} on"
+            if max(numbers) < min(other_numbers):
+                return f"up to {circumstances({key: max(numbers)})}"
+        return f"with {listed(circumstances({key: value}) for value in good)}"
+    return f"in {len(paying)} of the {len(own)} settings that were tried"
 
 
 def _quicker_choice(case: Case, best: ArmSummary, better: list[ArmSummary]) -> list[str]:
@@ -112,12 +121,14 @@ def _worst(case: Case, worse: list[ArmSummary]) -> list[str]:
     if not worse:
         return []
     worst = max(worse, key=case.measure.ratio)
-    effect = case.measure.effect_against(case.measure.ratio(worst), case.base(worst).label)
+    effect = case.measure.effect_against(case.measure.ratio(worst), as_baseline(case.base(worst)))
     sentences = [capitalised(f"{where(case, worst)}{subject(worst)} {effect}.")]
-    ratios = {arm.label: case.measure.ratio(arm) for arm in sorted(worse, key=case.measure.ratio)}
+    ratios: dict[str, float] = {}  # the worst of each strategy, and the worst strategy first
+    for arm in sorted(worse, key=case.measure.ratio, reverse=True):
+        ratios.setdefault(arm.label, case.measure.ratio(arm))
     others = [f"{label} (×{factor(ratio)})" for label, ratio in ratios.items() if label != worst.label]
     if others:
-        somewhere = " in some settings, at most" if case.varied_settings(worst) else ""
+        somewhere = ", each in its worst setting" if case.varied_settings(worst) else ""
         sentences.append(f"Also worse{somewhere}: {listed(others)}.")
     return sentences
 

@@ -23,6 +23,7 @@ DARK_MODE_CSS = """
   svg { fill: #e6e6ec }
   [style*="fill: #ffffff"] { fill: #17171c !important }
   [style*="fill: #dddddd"] { fill: #44444e !important }
+  [style*="stroke: #dddddd"] { stroke: #44444e !important }
   [style*="stroke: #000000"] { stroke: #e6e6ec !important }
 }
 """

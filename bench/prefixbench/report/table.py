@@ -60,7 +60,8 @@ def plain(text: str, style: str = "") -> Text:
 
 def terminal() -> Console:
     console = Console(highlight=False)
-    console.width = max(WIDTH, console.width) if console.is_terminal else WIDTH
+    if not console.is_terminal:
+        console.width = WIDTH
     return console
 
 
@@ -70,6 +71,7 @@ def print_table(console: Console, table: Table) -> None:
     numbers_width = sum(width for column, width in enumerate(widths) if not table.is_text(column))
     least_width = numbers_width + len(widths) + LEAST_NAME_WIDTH * len(table.text_columns)
     has_room = sum(widths) + 2 * len(widths) <= console.width
+    most_width = max(console.width, WIDTH, least_width)
     grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(has_room), 0, 0))
     for column, heading in enumerate(table.header):
         if table.is_text(column):
@@ -82,7 +84,7 @@ def print_table(console: Console, table: Table) -> None:
         for row in rows:
             grid.add_row(*map(plain, row))
     console.print(plain(table.title, "bold"))
-    for line in console.render_lines(grid, console.options.update_width(max(console.width, least_width)), pad=False):
+    for line in console.render_lines(grid, console.options.update_width(most_width), pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text, soft_wrap=True)

@@ -9,10 +9,11 @@ from prefixbench.analysis.tables import Run
 from prefixbench.core.errors import several
 from prefixbench.models import is_weightless
 from prefixbench.report.case import Case, cases_of
-from prefixbench.report.glossary import SETTINGS, short_key, what_it_does, what_workload_is
+from prefixbench.report.glossary import SETTINGS, TERMS, setting, short_key, what_it_does, what_workload_is
 from prefixbench.report.phrases import capitalised, listed
 
 _PERCENTAGE = re.compile(r"(?<![\d.])(\d+)%")
+_DOUBT_ABOUT_TIMES = re.compile("times may be too long|For true times|by these times")  # last, where no times count
 DEMO_NOTES = [
     "The demo does not stream: its TTFT, and so the wait, is the time to the whole reply.",
     "It runs each mode once with no cache reset, and its Hit% leaves out requests that came with no count.",
@@ -38,17 +39,31 @@ def topic(case: Case, is_named: bool) -> str:
 
 def terms(cases: list[Case]) -> dict[str, str]:
     arms = [arm for case in cases for arm in case.arms]
-    found = {"Arm": "one strategy with one choice of settings"}
+    found = {"Arm": TERMS["Arm"]}
     cases_by_workload: dict[str, list[str]] = {}
     for case in cases:
         cases_by_workload.setdefault(_workloads(case), []).append(case.name or "Workload")
     for workload, names in cases_by_workload.items():
         found[", ".join(names)] = workload
-    for arm in arms:
-        found[arm.label] = what_it_does(arm.strategy)
+    for case in cases:
+        for arm in case.arms:
+            found.setdefault(arm.label, what_it_does(arm.strategy) + _own_options(case, arm))
     for key in dict.fromkeys(key for arm in arms for key in arm.point if key != "case"):
         found[short_key(key)] = SETTINGS.get(key, f"the config's {key}")
     return found
+
+
+def _own_options(case: Case, arm: ArmSummary) -> str:
+    """Gives the options that set an arm apart from those with the same strategy and another name."""
+    if not case.meta:
+        return ""
+    arms = case.meta["arms"]
+    alike = [other for other in case.arms if (other.strategy, other.point) == (arm.strategy, arm.point)]
+    differing = []
+    for key, value in arms[arm.arm]["options"].items():
+        if key not in arm.label and any(arms[other.arm]["options"].get(key) != value for other in alike):
+            differing.append(setting(key, value))
+    return f", with {listed(differing)}" if differing else ""
 
 
 def _merged(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -142,4 +157,6 @@ def run_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
         notes += server["notes"]
     if (run.folder / "superseded").exists():
         notes.append("Arms that were interrupted or failed were run again; their earlier lines are in superseded/.")
+    if not any(case.has_real_times for case in cases_of(rows, run.meta)):
+        notes.sort(key=lambda note: bool(_DOUBT_ABOUT_TIMES.search(note)))
     return list(dict.fromkeys(notes))

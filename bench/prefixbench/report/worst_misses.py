@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 
 from prefixbench.core.errors import several
 from prefixbench.misses.findings import Finding
+from prefixbench.report.glossary import cause_in_words
 
 MOST_MISSES = 10
 _WORD_OR_SIGN = re.compile(r"\w+|\W")
@@ -41,7 +42,8 @@ def _miss(finding: Finding) -> Miss:
     loss = several(finding["tokens_lost"], "token")
     if finding["seconds_lost"] is not None:
         loss += f" and {finding['seconds_lost']:.3g} s"
-    title = f"{finding['cause']}: {loss} in {several(finding['requests'], 'request')} of {finding['arm']}"
+    requests = several(finding["requests"], "request")
+    title = f"{cause_in_words(finding['cause'])}: {loss} in {requests} of {finding['arm']}"
     place = f"Worst in {finding['conversation']}, turn {finding['turn']}"
     if finding["where"]:
         place += f": {finding['where']}"

@@ -123,7 +123,7 @@ class Collector:
         if shares_our_cpu and self._watched_s > LEAST_WATCHED_S:
             share = self._other_cpu_s / self._watched_s / (psutil.cpu_count() or 1)
             if share > BUSY_SHARE:
-                result.warnings.append(f"Other programs used {share:.0%} of the CPU, so its times may be too long.")
+                result.warnings.append(f"Other programs used {share:.0%} of the CPU, so times may be too long.")
         if arm_pass.tally.overcounted:
             result.warnings.append(
                 f"{arm_pass.tally.overcounted} requests report more cached tokens than their prompt has."

@@ -45,7 +45,7 @@ class SimulatedServer:
 
     def describe(self) -> ServerDescription:
         modelled = self._modelled
-        notes = [self._timing.note if self._timing else "There are no times: fit them to a measured run with --fit."]
+        notes = [self._timing.note if self._timing else "There are no times: simulate --fit takes them from a run."]
         notes.append(
             f"This predicts {MACHINES[self.setup.device]}, by the rules of {self._modeller.version}: "
             "server.device and server.version name others."

@@ -64,7 +64,7 @@ class Agent(BaseWorkload):
 
     def build(self, note: Note = say) -> list[Conversation]:
         if not (root := Path(self.root_dir).expanduser().resolve()).is_dir():
-            raise UserError(f"{self.root_dir} is not a folder: give --root-dir one.")
+            raise UserError(f"{self.root_dir} is not a folder: give the agent one to read.")
         note("The model chose its own steps, so arms may have done different work. Replay one to compare them.")
         system, first = (system_message(SYSTEM_PROMPT),), Turn((user(self.task),), None)
         return [Conversation("agent", system, TOOLS, (first,), live=ToolRunner(str(root), self.iterations))]

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from prefixbench.cli import options
-from prefixbench.cli.waiting import waiting
 from prefixbench.core.errors import RunError
+from prefixbench.core.waiting import waiting
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,10 +25,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from prefixbench.misses.explanation import explain as explained
-    from prefixbench.report.explanation import print_explanation
-
     with waiting("Comparing the requests"):
+        from prefixbench.misses.explanation import explain as explained
+        from prefixbench.report.explanation import print_explanation
+
         explanation = explained(args.path, args.model, args.chat_template, args.engine)
     print_explanation(explanation, args.format, Path(args.path).name)
     if args.fail_under is not None and (failures := explanation.failures(args.fail_under)):

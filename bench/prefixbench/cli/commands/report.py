@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from prefixbench.cli import options
-from prefixbench.cli.waiting import waiting
 from prefixbench.core.errors import RunError, UserError
+from prefixbench.core.waiting import waiting
 
 
 def _prices(text: str) -> tuple[float, ...]:

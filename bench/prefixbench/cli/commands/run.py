@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from prefixbench.cli import options
 from prefixbench.cli.experiments import experiment_of, measure_and_report
+from prefixbench.core.waiting import waiting
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,6 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from prefixbench.runner.measure import Mode
+    with waiting("Reading the config"):
+        from prefixbench.runner.measure import Mode
 
-    measure_and_report(experiment_of(args.config, args), args, Mode(ray=args.ray))
+        experiment = experiment_of(args.config, args)
+    measure_and_report(experiment, args, Mode(ray=args.ray))

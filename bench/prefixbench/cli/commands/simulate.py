@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from prefixbench.cli import options
 from prefixbench.cli.experiments import experiment_of, measure_and_report
+from prefixbench.core.waiting import waiting
 
 if TYPE_CHECKING:
     from prefixbench.runner.experiment import Experiment
@@ -39,13 +40,18 @@ def execute(args: Namespace) -> None:
         from prefixbench.report.curve import print_curve
         from prefixbench.simulator.traces import capacity_curve
 
-        print_curve(capacity_curve(args.config, args.capacity_blocks or ()), args.format)
+        with waiting("Replaying the trace"):
+            curve = capacity_curve(args.config, args.capacity_blocks or ())
+        print_curve(curve, args.format)
         return
-    from prefixbench.runner.measure import Mode
-    from prefixbench.runner.prediction import load_prediction
 
     def load(keys: dict[str, object]) -> "Experiment":
         settings = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
         return experiment_of(args.config, Namespace(**vars(args) | {"set": [*settings, *args.set]}))
 
-    measure_and_report(load_prediction(load), args, Mode(simulated=True, fit=args.fit))
+    with waiting("Reading the config"):
+        from prefixbench.runner.measure import Mode
+        from prefixbench.runner.prediction import load_prediction
+
+        experiment = load_prediction(load)
+    measure_and_report(experiment, args, Mode(simulated=True, fit=args.fit))

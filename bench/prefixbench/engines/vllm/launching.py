@@ -81,7 +81,7 @@ class VllmLauncher(Launcher):
         if hardware.has_rocm() and not self.setup.config.package:
             raise UserError(
                 "vLLM is not launched on an AMD GPU (ROCm): start its ROCm build yourself, with "
-                "--enable-prompt-tokens-details, and give its --url."
+                "--enable-prompt-tokens-details, and use prefixbench run --url."
             )
         if not self.setup.config.package and not self.own_python:
             if self.setup.device == "metal":
