@@ -6,61 +6,76 @@ import prefixbench
 from helpers import simulate
 from prefixbench.report.content import run_report
 from prefixbench.report.formats import print_brief
-from prefixbench.report.glossary import STRATEGIES as EXPLAINED
-from prefixbench.strategies import COMBINATIONS, STRATEGIES
 from written_runs import written
 
 RESULTS = Path(__file__).parents[2] / "results"
-APPEND = "Only append to the prompt (correct)."
-UNCLEAR = "This run shows no clear difference in waiting time for"
-COLLAPSE = (
-    "Reuse of the cache collapses at {} conversations at once with cache_tokens=2048, "
-    "at {} with cache_tokens=4096 and at {} with cache_tokens=8192."
-)
-# How the headline of each case begins.
+FOLDERS = sorted(path.parent.name for path in RESULTS.glob("*/run.json"))
+# For each folder of results/, the headline of each of its cases.
 HEADLINES = {
-    "cache-pressure-llamacpp": [COLLAPSE.format(2, 3, 6)],
-    "cache-pressure-llamacpp-simulated": [COLLAPSE.format(2, 3, 6)],
-    "cache-pressure-vllm": [COLLAPSE.format(3, 6, 12)],
-    "cache-pressure-vllm-simulated": [COLLAPSE.format(3, 6, 12)],
-    "compaction": [APPEND],
-    "compaction-105k": ["Keep warm_compaction,"],
-    "compaction-real": [APPEND],
-    "hybrids": [APPEND, "Use text_format,"],
-    "keepwarm": [UNCLEAR, UNCLEAR, "Use keepwarm,"],
-    "overview": [APPEND, UNCLEAR],
+    "cache-pressure-llamacpp": [
+        "Reuse of the cache collapses at 2 conversations at once with a cache of 2,048 tokens, at 3 with a cache "
+        "of 4,096 tokens and at 6 with a cache of 8,192 tokens."
+    ],
+    "cache-pressure-llamacpp-simulated": [
+        "Reuse of the cache collapses at 2 conversations at once with a cache of 2,048 tokens, at 3 with a cache "
+        "of 4,096 tokens and at 6 with a cache of 8,192 tokens."
+    ],
+    "cache-pressure-vllm": [
+        "Reuse of the cache collapses at 3 conversations at once with a cache of 2,048 tokens, at 6 with a cache "
+        "of 4,096 tokens and at 12 with a cache of 8,192 tokens."
+    ],
+    "cache-pressure-vllm-simulated": [
+        "Reuse of the cache collapses at 3 conversations at once with a cache of 2,048 tokens, at 6 with a cache "
+        "of 4,096 tokens and at 12 with a cache of 8,192 tokens."
+    ],
+    "compaction": ["Only append to the prompt."],
+    "compaction-105k": ["Keep warm_compaction, which summarises on top of the cached prompt."],
+    "compaction-real": ["Only append to the prompt."],
+    "hybrids": [
+        "Only append to the prompt.",
+        "Sending the history as one text (text_format) pays with the model weightless and the model weightless-window.",
+    ],
+    "keepwarm": [
+        "In waiting time, this run cannot tell tokenpilot, summary, keep_last_n and keepwarm from warm_compaction.",
+        "In waiting time, this run cannot tell tokenpilot+prewarm, summary+prewarm, keep_last_n+prewarm and "
+        "keepwarm from warm_compaction+prewarm.",
+        "Use keepwarm, which shortens tool output, and compacts and fills the cache in pauses.",
+    ],
+    "overview": [
+        "Only append to the prompt.",
+        "In waiting time, this run cannot tell tokenpilot and warm_compaction from plain appending (correct).",
+    ],
     "routing": ["Send each conversation to one replica (server.routing=sticky)."],
-    "six-modes-llama-cpp-python": [APPEND],
-    "six-modes-llamacpp": [APPEND],
-    "six-modes-mlx": [APPEND],
-    "six-modes-sglang": [APPEND],
-    "six-modes-vllm": [APPEND],
+    "six-modes-llama-cpp-python": ["Only append to the prompt."],
+    "six-modes-llamacpp": ["Only append to the prompt."],
+    "six-modes-mlx": ["Only append to the prompt."],
+    "six-modes-sglang": ["Only append to the prompt."],
+    "six-modes-vllm": ["Only append to the prompt."],
     "slot-affinity": ["Keep each conversation on one slot (load.pin_slots=true)."],
-    "strategies-simulated": ["Use reduce,"],
+    "strategies-simulated": ["Use reduce, which shortens long tool output."],
     "tokenpilot-ablation": [
-        "Use values_at_tail,",
-        "Use tokenpilot,",
-        "Use tokenpilot,",
+        "Trimming the prompt (values_at_tail) pays with host=clean and host=per_request.",
+        "Use tokenpilot, which shortens tool output, drops finished tasks and keeps the system prompt fixed.",
+        "Trimming the prompt (tokenpilot) pays from batch_turns=3 on.",
         "Set strategies.signal=none.",
-        "Use tokenpilot,",
+        "Trimming the prompt (tokenpilot) pays in 3 of the 4 settings that were tried.",
     ],
 }
 SMALL = {"server": {"model": "weightless"}, "workload": {"conversations": 3, "turns": 3}}
 
 
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in RESULTS.glob("*/run.json")))
+def test_no_headline_is_left_from_a_folder_that_is_gone():
+    assert HEADLINES.keys() <= set(FOLDERS)
+
+
+@pytest.mark.parametrize("name", FOLDERS)
 def test_each_reference_run_has_its_headline_last_on_one_screen(name, capsys):
     report = run_report(prefixbench.load(RESULTS / name))
-    for answer, expected in zip(report.answers, HEADLINES[name], strict=True):
-        assert answer.sentences[0].startswith(expected)
+    assert [answer.sentences[0] for answer in report.answers] == HEADLINES.get(name)
     print_brief(report, Path(name))
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) <= 40
     assert " ".join(printed.split()).endswith(report.verdicts[-1])
-
-
-def test_every_strategy_is_explained():
-    assert {*STRATEGIES, *COMBINATIONS} <= EXPLAINED.keys()
 
 
 def test_a_setting_that_made_no_difference_is_not_advised(tmp_path):
@@ -83,10 +98,17 @@ def test_a_lighter_load_is_described_and_never_advised(tmp_path):
     assert not any(sentence.startswith(("Use", "Set", "Keep")) for sentence in answer.sentences)
 
 
+@pytest.mark.parametrize(("loads", "holds"), [([1, 3], True), ([2, 3], False)])
+def test_reuse_is_said_to_hold_only_against_one_conversation_alone(tmp_path, loads, holds):
+    config = SMALL | {"strategies": ["correct"], "load": {"one_at_a_time": True}, "sweep": {"load.concurrency": loads}}
+    (answer,) = run_report(simulate(tmp_path, config, server__engine="sglang")).answers
+    assert (answer.sentences[0] == "Reuse of the cache does not collapse up to 3 conversations at once.") == holds
+
+
 def test_a_sweep_says_from_where_a_strategy_pays(tmp_path):
     config = SMALL | {"workload": {"kind": "tasks", "tasks": 2, "calls": 1}, "strategies": ["correct", "reduce"]}
     report = run_report(simulate(tmp_path, config | {"sweep": {"workload.result_tokens": [20, 1500]}}))
-    assert report.answers[0].sentences[1] == "It pays from result_tokens=1500 on."
+    assert report.answers[0].sentences[0] == "Shortening tool output (reduce) pays from result_tokens=1500 on."
 
 
 def test_caching_off_is_said_first(tmp_path):
@@ -100,7 +122,3 @@ def test_no_difference_is_not_the_headline_while_an_arm_is_absent(tmp_path):
     ended = (tmp_path / "arms.jsonl").read_text().splitlines(True)
     (tmp_path / "arms.jsonl").write_text("".join(ended[:2]))
     assert run_report(prefixbench.load(tmp_path)).answers[0].sentences[0] == "Not compared: c (incomplete)."
-
-
-def test_the_version_is_printed(cli):
-    assert cli("--version").stdout.startswith("prefixbench 0.")

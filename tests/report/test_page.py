@@ -1,26 +1,31 @@
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
+from contextlib import redirect_stdout, suppress
 from html import escape, unescape
+from itertools import product
 from xml.etree import ElementTree
 
 import pytest
 
 import prefixbench
 from helpers import simulate
+from prefixbench.cli.arguments import parser
 from prefixbench.core.messages import user
 from prefixbench.report.content import run_report
-from prefixbench.report.explanation import print_explanation
 from prefixbench.report.html import write_report
 from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.style import looks_by_name
 from prefixbench.report.words import _merged
 from prefixbench.report.worst_misses import MOST_MISSES, worst_misses
 
+BROWSER = next(filter(None, map(shutil.which, ("chromium-headless-shell", "google-chrome", "chromium"))), None)
 WIDTHS = (390, 1280)
-# A frame gives the page its width, as a headless window cannot be as narrow as a phone.
+PAPERS = {"light": "rgb(255, 255, 255)", "dark": "rgb(23, 23, 28)"}
+# A frame gives the page its colour scheme and its width, as a headless window cannot be as narrow as a phone.
 INSPECT = """
 function inspect(frame) {
   const page = frame.contentDocument, broken = [];
@@ -68,35 +73,54 @@ def test_a_simulated_weightless_run_says_so_and_leads_with_tokens(folder):
         assert "prefers-color-scheme: dark" in "".join(ElementTree.parse(figure).getroot().itertext())
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
-@pytest.mark.parametrize(
-    ("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(23, 23, 28)")], ids=["light", "dark"]
-)
-def test_no_word_breaks_and_the_page_never_scrolls_sideways(folder, tmp_path, scheme, paper):
-    page = escape((folder / "report.html").read_text())
-    frames = "".join(f'<iframe width="{width}" height="800" srcdoc="{page}"></iframe>' for width in WIDTHS)
-    (tmp_path / "frames.html").write_text(f'<meta charset="utf-8"><script>{INSPECT}</script><body>{frames}')
-    command = """chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-        --disable-component-update --disable-sync --dump-dom""".split()
-    command += [f"--user-data-dir={tmp_path / 'profile'}", f"--blink-settings=preferredColorScheme={scheme}"]
-    if os.geteuid() == 0:
-        command.append("--no-sandbox")
-    shown = subprocess.run([*command, (tmp_path / "frames.html").as_uri()], capture_output=True, text=True, timeout=120)
-    found = json.loads(unescape(re.search(r"<body>(.*)</body>", shown.stdout, re.DOTALL)[1]))
-    expected = {"broken": [], "sideways": False, "name_moved": False, "images_shown": True, "paper": paper}
-    assert found == [expected] * len(WIDTHS)
+@pytest.fixture(scope="module")
+def pages(folder):
+    """Gives the page of each command."""
 
-
-def test_explain_writes_a_page_with_the_change_marked(tmp_path, capsys):
     def body(time, *more):
         return {"messages": [{"role": "system", "content": f"<b>It is {time}."}, user("Hello there. " * 40), *more]}
 
+    log = folder.parent / "log.jsonl"
     lines = [body("10:01"), body("10:02", {"role": "assistant", "content": "Hello"}, user("More"))]
-    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    print_explanation(prefixbench.explain(tmp_path / "log.jsonl"), "html", "log.jsonl")
-    page = capsys.readouterr().out
-    assert "&lt;b&gt;It is 10:<mark>02</mark>." in page
-    assert "The largest cause is volatile_value" in page
+    log.write_text("\n".join(map(json.dumps, lines)))
+    plan = [log, "--server", "vllm", "--model", "weightless", "--memory-gb", 1.4, "--out", folder.parent / "plan"]
+    found = {"run": (folder / "report.html").read_text()}
+    for command in (["explain", log], ["check", "--model", "weightless"], ["plan", *plan]):
+        args = parser().parse_args([*map(str, command), "--format", "html"])
+        with redirect_stdout(io.StringIO()) as page, suppress(SystemExit):
+            args.execute(args)
+        found[command[0]] = page.getvalue()
+    return found
+
+
+@pytest.mark.skipif(not BROWSER, reason="no Chromium is on PATH; .ci/run installs one where it can")
+def test_no_word_breaks_and_no_page_scrolls_sideways(pages, tmp_path):
+    views = list(product(pages, WIDTHS, PAPERS))
+    frames = "".join(
+        f'<iframe width="{width}" height="800" style="color-scheme: {scheme}" srcdoc="{escape(pages[name])}"></iframe>'
+        for name, width, scheme in views
+    )
+    (tmp_path / "frames.html").write_text(f'<meta charset="utf-8"><script>{INSPECT}</script><body>{frames}')
+    flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+        --disable-component-update --disable-sync --dump-dom""".split()
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    command = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "frames.html").as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    found = json.loads(unescape(re.search(r"<body>(.*)</body>", shown.stdout, re.DOTALL)[1]))
+    fine = {"broken": [], "sideways": False, "name_moved": False, "images_shown": True}
+    assert dict(zip(views, found, strict=True)) == {view: fine | {"paper": PAPERS[view[2]]} for view in views}
+
+
+def test_explain_marks_the_change(pages):
+    assert "&lt;b&gt;It is 10:<mark>02</mark>." in pages["explain"]
+    assert "A clock, id or counter changed (volatile_value). Fix:" in pages["explain"]
+
+
+def test_check_and_plan_lead_with_their_answers(pages):
+    assert re.search(r'class="headline">[^<]*No case', pages["check"])
+    assert re.search(r'class="headline">[^<]*\d agents? of weightless on vllm', pages["plan"])
+    assert "vllm serve" in pages["plan"]
 
 
 def test_no_two_strategies_share_a_colour():
@@ -119,7 +143,7 @@ def test_the_worst_misses_cover_every_cause():
 
     misses = worst_misses([*(finding("volatile_value", 900 - n) for n in range(20)), finding("evicted", 20)])
     assert len(misses) == MOST_MISSES
-    assert misses[1].title.startswith("evicted")
+    assert misses[1].title.startswith("The cache was full (evicted)")
 
 
 def test_notes_that_differ_only_in_a_percentage_are_merged():

@@ -3,6 +3,8 @@ import json
 import pytest
 
 import prefixbench
+from prefixbench.cli.arguments import parser
+from prefixbench.core.errors import RunError
 from prefixbench.core.messages import user
 from prefixbench.report.content import reports, run_report
 from prefixbench.report.formats import print_reports
@@ -63,22 +65,26 @@ def test_a_label_stays_text(tmp_path, capsys, form, label, shown):
 
 
 @pytest.mark.parametrize(
-    ("later", "options", "status", "said"),
+    ("later", "options", "fails", "said"),
     [
-        ([5.1, 5.9, 7], {}, 0, "no clear difference"),
-        ([5, 6, 7], {"cached_tokens": None}, 1, "no counts"),
-        ([7, 8.1, 9], {}, 1, "wait 6 → 8.033"),
-        ([5, 6, 7], {"scale": 2}, 1, "uncached tokens 120 → 240"),
-        ([5, 6, 7], {"hardware": "b"}, 1, "unlike hardware"),
-        ([5, 6], {}, 1, "different work"),
+        ([5.1, 5.9, 7], {}, False, "no clear difference"),
+        ([5, 6, 7], {"cached_tokens": None}, True, "no counts"),
+        ([7, 8.1, 9], {}, True, "wait 6 → 8.033"),
+        ([5, 6, 7], {"scale": 2}, True, "uncached tokens 120 → 240"),
+        ([5, 6, 7], {"hardware": "b"}, True, "unlike hardware"),
+        ([5, 6], {}, True, "different work"),
     ],
 )
-def test_two_runs_are_compared_and_a_regression_fails_the_gate(tmp_path, cli, later, options, status, said):
+def test_two_runs_are_compared_and_a_regression_fails_the_gate(tmp_path, capsys, later, options, fails, said):
     written(tmp_path / "before", {"a": [5, 6, 7]})
     written(tmp_path / "after", {"a": later}, **options)
-    result = cli("report", "before", "after", "--fail-over", 5)
-    assert result.returncode == status
-    assert said in result.stdout + result.stderr
+    args = parser().parse_args(["report", str(tmp_path / "before"), str(tmp_path / "after"), "--fail-over", "5"])
+    if fails:
+        with pytest.raises(RunError, match=said):
+            args.execute(args)
+    else:
+        args.execute(args)
+        assert said in capsys.readouterr().out
 
 
 def test_the_gate_fails_when_the_earlier_arm_failed_or_followed_older_rules(tmp_path):

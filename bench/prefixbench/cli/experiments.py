@@ -61,10 +61,9 @@ def measure_and_report(experiment: "Experiment", args: Namespace, mode: "Mode") 
         _print_dry_run(experiment, launching=not (mode.simulated or mode.ray))
         return
     folder = args.out or runner.new_folder(experiment.name)
-    if sys.stderr.isatty():  # a spinner's thread would disturb the timing
-        say(f"Preparing {several(len(experiment.arms), 'arm')} in {folder}")
     try:
-        runner.measure(experiment, folder, mode)
+        with waiting(f"Preparing {several(len(experiment.arms), 'arm')} in {folder}", is_timed=True):
+            runner.measure(experiment, folder, mode)
     except KeyboardInterrupt:
         say(f"Interrupted. What finished is kept: resume with --out {folder}")
         raise

@@ -24,7 +24,7 @@ def _part(engine: str, part: str) -> ModuleType | None:
 def launcher_of(setup: "Setup") -> "Launcher":
     part = _part(setup.facts.name, "launching")
     if part is None:
-        raise UserError(f"The engine '{setup.facts.name}' cannot be launched: start it yourself, and give prefixbench run its --url.")
+        raise UserError(f"The engine '{setup.facts.name}' cannot be launched: start it yourself, and use run --url.")
     launcher: Launcher = part.LAUNCHER(setup)
     return launcher
 

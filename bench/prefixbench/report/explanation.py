@@ -8,7 +8,7 @@ from rich.text import Text
 
 from prefixbench.core.errors import printable, several
 from prefixbench.misses.result import Explanation
-from prefixbench.report.glossary import TERMS, cause_in_words
+from prefixbench.report.glossary import cause_in_words
 from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.phrases import percent_down
 from prefixbench.report.table import Table, inert, plain, print_table, terminal
@@ -92,13 +92,13 @@ def _notes(explanation: Explanation) -> list[str]:
 
 
 def _print_page(explanation: Explanation, name: str) -> None:
-    from prefixbench.report.page import Page, Section, Statement, render
+    from prefixbench.report.page import Page, Section, Statement, glossary, render
 
     sections = [
         Section("The worst misses", misses=worst_misses(explanation.findings)),
         Section("Tokens", tables=_tables(explanation)),
         Section("Notes", notes=_notes(explanation)),
-        Section("Glossary", terms={name: TERMS[name] for name in ("Prefix cache", "Miss", "Turn", "Chat template")}),
+        glossary("Prefix cache", "Miss", "Turn", "Chat template"),
     ]
     verdict = Statement(*_verdict(explanation), topic=_size_of_log(explanation))
     print(render(Page(f"Why the requests of {name} miss the cache", [verdict], sections)))

@@ -1,6 +1,5 @@
 """The figures, for the page and for notebooks."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from prefixbench.analysis.tables import Run, load
 from prefixbench.report import arm_figures, sweep_figure, turn_figures
 from prefixbench.report.content import Report, run_report
 from prefixbench.report.page import Picture
-from prefixbench.report.style import DARK_MODE_CSS, STYLE, Drawing
+from prefixbench.report.style import STYLE, Drawing, picture_of
 
 # The first that a run has data for stands under its verdict.
 FIGURES = {
@@ -48,11 +47,4 @@ def figures(run: Run | str | Path) -> dict[str, Figure]:
 
 def pictures_of(report: Report) -> dict[str, Picture]:
     with matplotlib.rc_context(STYLE):
-        return {name: _picture(drawing) for name, drawing in _drawings(report)}
-
-
-def _picture(drawing: Drawing) -> Picture:
-    buffer = io.BytesIO()
-    drawing.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    svg = buffer.getvalue().replace(b"</style>", f"{DARK_MODE_CSS}</style>".encode(), 1)
-    return Picture(svg, f"{drawing.figure.get_suptitle()}. {drawing.description}")
+        return {name: picture_of(drawing) for name, drawing in _drawings(report)}

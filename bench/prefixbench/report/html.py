@@ -7,9 +7,8 @@ from prefixbench.core.errors import several
 from prefixbench.core.files import replace_file
 from prefixbench.report.content import Report, run_report
 from prefixbench.report.figures import pictures_of
-from prefixbench.report.glossary import TERMS
 from prefixbench.report.method import method
-from prefixbench.report.page import Page, Picture, Section, Statement, render
+from prefixbench.report.page import Page, Picture, Section, Statement, glossary, render
 from prefixbench.report.worst_misses import worst_misses
 
 SIMULATED = "Simulated: no server ran. Every cached count and every time on this page comes from a model of the cache."
@@ -42,7 +41,7 @@ def _page(report: Report, pictures: dict[str, Picture]) -> Page:
     ]
     if report.run:
         sections.append(method(report.run))
-    sections.append(Section("Glossary", terms=TERMS))
+    sections.append(glossary())
     return Page(report.title, verdicts, sections, SIMULATED if report.is_simulated else "")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from prefixbench.core.errors import printable
+from prefixbench.report.glossary import TERMS
 from prefixbench.report.table import Table
 from prefixbench.report.worst_misses import Miss
 
@@ -36,6 +37,7 @@ class Section:
 
     title: str
     paragraphs: Sequence[str] = ()
+    commands: Sequence[str] = ()  # to be copied
     pictures: Sequence[Picture] = ()
     tables: Sequence[Table] = ()
     terms: Mapping[str, str] = field(default_factory=dict)  # names, each with its meaning or value
@@ -45,9 +47,7 @@ class Section:
 
     @property
     def is_empty(self) -> bool:
-        return not any(
-            (self.paragraphs, self.pictures, self.tables, self.terms, self.misses, self.notes, self.listings)
-        )
+        return not any(value for name, value in vars(self).items() if name != "title")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ class Page:
     verdicts: Sequence[Statement]
     sections: Sequence[Section]
     banner: str = ""  # a warning that holds for the whole page
+
+
+def glossary(*names: str) -> Section:
+    """Gives the section that explains these terms, or all of them."""
+    return Section("Glossary", terms={name: TERMS[name] for name in names or TERMS})
 
 
 def render(*pages: Page) -> str:

@@ -1,6 +1,7 @@
 """Gives all figures the same colours, type and layout."""
 
 import colorsys
+import io
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 
 from prefixbench.analysis.arm_summary import ArmSummary
 from prefixbench.core.errors import printable
+from prefixbench.report.page import Picture
 
 # Middle tones, which show on a light page and on a dark one. The markers differ too, for colour-blind readers.
 PALETTE = ("#4477CC", "#EE6677", "#228833", "#CCAA22", "#AA3399", "#33BBEE", "#EE7733", "#44AA99", "#9977EE", "#996644")
@@ -60,6 +62,14 @@ STYLE: Any = {
 class Drawing:
     figure: Figure
     description: str  # what it shows, for a reader who cannot see it
+
+
+def picture_of(drawing: Drawing) -> Picture:
+    """Gives the figure as an SVG that follows the reader's dark mode. Call it under `STYLE`."""
+    buffer = io.BytesIO()
+    drawing.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    svg = buffer.getvalue().replace(b"</style>", f"{DARK_MODE_CSS}</style>".encode(), 1)
+    return Picture(svg, f"{drawing.figure.get_suptitle()}. {drawing.description}")
 
 
 def colour(number: int) -> str:

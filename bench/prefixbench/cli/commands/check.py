@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prefixbench.cli import options
 from prefixbench.core.errors import UserError
+from prefixbench.core.waiting import waiting
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,20 +23,26 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--seconds", type=options.number_between(1, 3600), default=30, help="the time limit with --url; 30 by default"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="save the JSON, which simulate and plan can --fit")
-    options.add_format(parser, ("table", "json"))
+    options.add_format(parser, ("table", "json", "html"))
 
 
 def execute(args: Namespace) -> None:
-    from prefixbench.api.checks import check
-    from prefixbench.core.files import replace_file
-    from prefixbench.report.check_tables import print_check
-
     if args.out:
         _require_place(args.out)
-    result = check(args.url, args.model, args.chat_template, args.engine, args.seconds)
+    doing = f"Checking the server, for up to {args.seconds:g} s" if args.url else "Checking the template"
+    with waiting(doing, is_timed=bool(args.url)):
+        from prefixbench.api.checks import check
+        from prefixbench.core.files import replace_file
+        from prefixbench.report.check_tables import print_check
+
+        result = check(args.url, args.model, args.chat_template, args.engine, args.seconds)
     text = json.dumps(result.as_json(), indent=2) if args.out or args.format == "json" else ""
     if args.format == "json":
         print(text)
+    elif args.format == "html":
+        from prefixbench.report.check_page import check_page
+
+        print(check_page(result))
     else:
         print_check(result)
     if args.out:

@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--fit", type=Path, metavar="RUN|CHECK", help="take times from this run, or this file of check")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the folder for the page, the figure and the config")
     options.add_set(parser)
-    options.add_format(parser, ("table", "json"))
+    options.add_format(parser, ("table", "json", "html"))
 
 
 def execute(args: Namespace) -> None:
@@ -51,7 +51,12 @@ def execute(args: Namespace) -> None:
         return experiment_of(config_of(args.source), Namespace(**vars(args) | {"set": [*settings, *args.set]}))
 
     plan = make_plan(load, args.memory_gb, args.agents, args.host_memory_gb, args.fit)
-    print_plan(plan, args.format)
+    if args.format == "html":
+        from prefixbench.report.plan_page import plan_page
+
+        print(plan_page(plan))
+    else:
+        print_plan(plan, args.format)
     folder = args.out or new_folder("plan")
     write_plan(plan, folder)
     say(f"Figure: {folder / FIGURE_FILE}\nCheck it on the real server: prefixbench run {folder / CONFIG_FILE}")
