@@ -13,7 +13,7 @@ from written_runs import written
 
 def test_verdicts(tmp_path):
     waits = {"base": [5, 6, 7], "quick": [1.7, 2, 2.4], "slow": [9, 10.9, 12.5], "noisy": [2, 9, 6]}
-    report = run_report(written(tmp_path / "a", waits))
+    report = run_report(written(tmp_path / "a", {arm: 3 * own for arm, own in waits.items()}, rounds=9))
     assert [row.comparison.verdict for row in report.rows] == ["baseline", "faster", "slower", "no clear difference"]
     assert report.verdicts == [
         "Use quick. It makes you wait 66% less than with base: 2.03 s against 6.00 s per conversation. "

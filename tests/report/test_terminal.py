@@ -23,7 +23,7 @@ def test_the_version_is_printed(capsys):
         ("record --url nonsense --out log.jsonl", "--url cannot be used: write the URL in full"),
         ("record --url http://127.0.0.1:{port} --out log.jsonl --port {port}", "choose another, or give none."),
         ("serve nonsense", "The engine 'nonsense' cannot be used"),
-        ("run smoke --set 'workload={{kind: agent, root_dir: nowhere}}'", "give the agent one to read."),
+        ("run smoke --set 'workload={{kind: agent, task: Read, root_dir: nowhere}}'", "give the agent one to read."),
     ],
 )
 def test_a_message_names_nothing_that_its_command_lacks(tmp_path, monkeypatch, line, said):

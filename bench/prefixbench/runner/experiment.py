@@ -167,6 +167,8 @@ def _validate(raw: Json) -> Config:
                 keys.append(str(key))
                 node = node[str(key)]
         cause = problem["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list").rstrip(".")
+        if problem["type"] == "missing":
+            cause = f"the key '{problem['loc'][-1]}' is missing"
         where = f"In '{'.'.join(keys)}'" if keys else "In the config"
         raise UserError(f"{where}: {cause}{'' if cause.endswith('?') else '.'}") from None
 
