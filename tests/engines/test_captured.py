@@ -48,3 +48,12 @@ def test_vllms_capacity_allows_for_a_hybrid_models_groups_of_layers(label, capac
     pages = {"/metrics": metric.encode(), "/v1/models": b'{"data": [{"id": "m", "owned_by": "vllm"}]}'}
     with launched(tmp_path / "log", url=fake(pages=pages).url) as (server, _):
         assert server.resolved.cache_tokens == capacity_tokens
+
+
+@pytest.mark.parametrize(("window_pool", "output_tokens"), [(None, 1), (4096, 2)])
+def test_sglang_decodes_a_token_unless_the_model_is_plain(window_pool, output_tokens, fake, tmp_path):
+    info = {"uses_mamba_radix_cache": False, "internal_states": [{"memory_usage": {"token_capacity_swa": window_pool}}]}
+    pages = {"/server_info": info, "/v1/models": {"data": [{"id": "m", "owned_by": "sglang"}]}}
+    stand_in = fake(pages={path: json.dumps(page).encode() for path, page in pages.items()})
+    with launched(tmp_path / "log", url=stand_in.url) as (server, _):
+        assert server.body(REQUEST.generating(1))["max_tokens"] == output_tokens

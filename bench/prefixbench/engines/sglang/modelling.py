@@ -22,6 +22,10 @@ class SglangModeller(Modeller):
     def version(self) -> str:
         return rules.SGLANG_VERSION
 
+    @property
+    def least_output_tokens(self) -> int:
+        return settings.least_output_tokens(is_known_plain=not self.setup.model.needs_checkpoints)
+
     def empty_cache(self) -> Modelled:
         if self.setup.device == "metal":
             raise UserError("SGLang is not modelled on Apple silicon: set server.device to cuda, or use llamacpp.")

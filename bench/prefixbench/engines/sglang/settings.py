@@ -12,3 +12,8 @@ def capacity_tokens(setup: Setup) -> int | None:
         return setup.config.cache_tokens
     # On a CPU it would take most of the machine's memory.
     return max(setup.context, min(CPU_CACHE_TOKENS, CPU_CACHE_BYTES // setup.model.kv_bytes_per_token(4)))
+
+
+def least_output_tokens(is_known_plain: bool) -> int:
+    """A request that ends with its prefill keeps the window of its whole last chunk, which no live turn does."""
+    return 1 if is_known_plain else 2
