@@ -1,55 +1,27 @@
 """Runs against a real Ollama, which drops old messages from a long prompt and answers all the same."""
 
-import os
-import subprocess
-
 import pytest
 
-from helpers import by_arm, eventually, launched, run
+import prefixbench
+from helpers import by_arm, launched, run
 from prefixbench import UserError
 from prefixbench.core.messages import assistant, user
-from prefixbench.core.ports import LOOPBACK, free_port
 from prefixbench.core.requests import Request
 from prefixbench.core.truncation import too_short
 from prefixbench.core.writer import Writer
-from prefixbench.engines.install import conda_prefix
-from prefixbench.models import find_model
 from prefixbench.models.shape import Kind
 from prefixbench.report.content import run_report
 from prefixbench.servers.checks import Checks
+from real_ollama import CONTEXT, ollama
 
 pytestmark = pytest.mark.engines
-CONTEXT = 4096
-TURNS = """{{ range .Messages }}<|im_start|>{{ .Role }}
-{{ .Content }}%s<|im_end|>
-{{ end }}<|im_start|>assistant
-"""
-CALLS = (
-    '{{ range .ToolCalls }}<tool_call>{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}'
-)
-TEMPLATES = {"with-tools": "{{ range .Tools }}{{ . }}\n{{ end }}" + TURNS % CALLS, "no-tools": TURNS % ""}
 CONFIG = {"workload": {"conversations": 2, "turns": 3}, "strategies": ["correct", "dynamic_system"]}
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    home, address = tmp_path_factory.mktemp("ollama"), f"{LOOPBACK}:{free_port()}"
-    program = conda_prefix("ollama", "ollama * cpu*") / "bin" / "ollama"
-    env = {"HOME": str(home), "PATH": os.defpath, "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
-    env["OLLAMA_CONTEXT_LENGTH"] = str(CONTEXT)
-    weights = find_model("weightless").gguf("q8_0")
-    with (
-        (home / "log").open("w") as log,
-        subprocess.Popen([program, "serve"], env=env, stderr=log, stdout=log) as server,
-    ):
-        try:
-            eventually(lambda: subprocess.run([program, "list"], env=env, capture_output=True).returncode == 0)
-            for name, template in TEMPLATES.items():
-                (home / "Modelfile").write_text(f'FROM {weights}\nTEMPLATE """{template}"""\nPARAMETER num_thread 1\n')
-                subprocess.run([program, "create", name], cwd=home, env=env, capture_output=True, check=True)
-            yield f"http://{address}"
-        finally:
-            server.terminate()
+    with ollama(tmp_path_factory.mktemp("ollama")) as url:
+        yield url
 
 
 def test_it_is_recognised_and_given_its_own_advice(url, tmp_path):
@@ -77,3 +49,10 @@ def test_a_cut_is_caught_though_the_count_looks_sound(url, tmp_path):
 def test_a_model_without_a_tool_template_is_told_so(url, tmp_path):
     with pytest.raises(UserError, match=r"TEMPLATE renders \.Tools"):
         run(tmp_path, CONFIG, server__url=url, server__model="no-tools")
+
+
+def test_check_finds_the_cut_and_no_false_loss(url):
+    result = prefixbench.check(url, "with-tools", seconds=600)
+    assert (result.engine, result.cuts_prompts, result.context_tokens, result.ok) == ("ollama", True, CONTEXT, False)
+    assert result.caching is not False  # it may be judged by time, which a busy machine can hide
+    assert [case.outcome for case in result.cases if case.name == "long_prompt"] == ["lost"]
