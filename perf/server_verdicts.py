@@ -45,7 +45,7 @@ SERVERS = {
     "recurrent": Known(settings={"model": "weightless-recurrent"}, lost=("fork",)),
     "qwen3.5": Known(template="Qwen-Qwen3.5-0.8B.jinja", lost=("turn_after_reasoning",)),
     "no-counts": Known(settings={"model": CPU_MODEL}, hides_counts=True),
-    "ollama": Known("ollama", lost=("long_prompt",)),
+    "ollama": Known("ollama", lost=("side_call", "two_conversations", "long_prompt")),  # it has one slot
     "vllm": Known("vllm", {"package": os.environ.get("PREFIXBENCH_VLLM_PACKAGE", "null")}),
     "sglang": Known("sglang"),
     "mlx": Known("mlx"),
@@ -57,7 +57,7 @@ def _served(known: Known, work: Path) -> Iterator[list[str]]:
     """Gives the options with which `check` finds the server."""
     with ExitStack() as stack:
         if known.engine == "ollama":
-            yield ["--url", stack.enter_context(ollama(work)), "--model", "with-tools"]
+            yield ["--url", stack.enter_context(ollama(work, CPU_MODEL)), "--model", "with-tools"]
             return
         settings = {"model": "weightless", **known.settings}
         if known.template:

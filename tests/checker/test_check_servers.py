@@ -7,6 +7,7 @@ import pytest
 import prefixbench
 from count_hider import counts_hidden
 from helpers import launched, server_settings
+from prefixbench.checker.prober import Prober
 from prefixbench.report.check_tables import print_check
 
 ONE_THREAD = ("--threads", "1")
@@ -86,9 +87,28 @@ def test_a_server_that_cuts_prompts_is_found_and_nothing_is_flushed(fake):
     }
 
 
+def test_a_cut_that_could_not_be_tried_is_no_all_clear(fake):
+    listing = json.dumps({"data": [{"id": "fake", "max_model_len": 4096}]}).encode()
+
+    def fail_when_long(body, _):
+        return (500, [b"{}"]) if len(body["messages"]) == 2 and len(json.dumps(body)) > 9000 else None
+
+    result = prefixbench.check(fake(pages={"/v1/models": listing}, script=fail_when_long).url, seconds=600)
+    assert (result.caching, result.cuts_prompts, result.ok) == (True, None, None)
+    assert (result.cases[-1].name, result.cases[-1].outcome) == ("long_prompt", "not_tried")
+
+
 def test_a_server_without_counts_is_judged_by_time(fake):
     result = prefixbench.check(fake(counts="never").url, seconds=600)
     assert result.evidence == "timing" and result.ok is not True
+
+
+def test_a_quick_server_without_counts_gets_prompts_that_can_be_timed(fake, monkeypatch):
+    monkeypatch.setattr(Prober, "token_s", 1e-5)
+    monkeypatch.setattr(Prober, "floor_s", 0.01)
+    listing = json.dumps({"data": [{"id": "fake", "max_model_len": 32_768}]}).encode()
+    result = prefixbench.check(fake(counts="never", pages={"/v1/models": listing}).url, seconds=600)
+    assert sum(11_000 < timing.prompt_tokens < 13_000 for timing in result.timings) >= 3
 
 
 def test_a_server_that_hangs_gets_no_verdict(fake):

@@ -51,8 +51,8 @@ def test_a_model_without_a_tool_template_is_told_so(url, tmp_path):
         run(tmp_path, CONFIG, server__url=url, server__model="no-tools")
 
 
-def test_check_finds_the_cut_and_no_false_loss(url):
+def test_check_finds_the_cut(url):
     result = prefixbench.check(url, "with-tools", seconds=600)
-    assert (result.engine, result.cuts_prompts, result.context_tokens, result.ok) == ("ollama", True, CONTEXT, False)
+    assert (result.engine, result.cuts_prompts, result.context_tokens) == ("ollama", True, CONTEXT)
     assert result.caching is not False  # it may be judged by time, which a busy machine can hide
     assert [case.outcome for case in result.cases if case.name == "long_prompt"] == ["lost"]

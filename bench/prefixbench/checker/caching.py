@@ -43,6 +43,8 @@ async def find_caching(prober: Prober, tokens: int) -> Caching:
         pairs.append(await _pair(prober, cold))
         if is_hit(pairs[-1].cold.reply, pairs[-1].warm.reply):
             return _counted_hit(prober, pairs)
+        if len(pairs) == 1 and not _has_counts(pairs) and prober.timeable_tokens() > 1.5 * tokens:
+            return await find_caching(prober, prober.timeable_tokens())
         if len(pairs) % 2:
             await prober.time_floor()
         cold_s, warm_s = [pair.cold.ttft_s for pair in pairs], [pair.warm.ttft_s for pair in pairs]

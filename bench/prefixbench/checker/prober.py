@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass
 
 from prefixbench.checker.result import Timing
+from prefixbench.checker.timing import CLEAR_FACTOR, LEAST_PREFILL_S
 from prefixbench.core.errors import RunError
 from prefixbench.core.estimate import request_tokens
 from prefixbench.core.requests import Reply, Request
@@ -14,6 +15,7 @@ from prefixbench.servers.server import Server
 TINY_TOKENS = 8
 LEAST_TOKENS = 200
 MOST_TOKENS = 2400
+MOST_TIMED_TOKENS = 16_000
 ASSUMED_CONTEXT_TOKENS = 4096  # Ollama's default, which is the smallest that is common
 CONTEXT_SHARE = 0.35  # of the context for an opening, which the cases then more than double
 
@@ -121,6 +123,12 @@ class Prober:
             tokens *= 4
         wanted = min(MOST_TOKENS, self.affordable_tokens(prefill_s))
         return min(max(wanted, LEAST_TOKENS, 3 * block_tokens), room_tokens)
+
+    def timeable_tokens(self) -> int:
+        """Gives the size of a prompt whose prefill stands out from a request's overhead, as far as one fits."""
+        clear_s = CLEAR_FACTOR * max(LEAST_PREFILL_S, self.floor_s / 2)
+        tokens = self.affordable_tokens(min(clear_s, self.left_s / 20))
+        return min(tokens, MOST_TIMED_TOKENS, int(0.8 * self.context_tokens))
 
     def _learn_token_size(self, sent: Sent) -> None:
         tiny = self.tiny[0]

@@ -116,7 +116,8 @@ class ServerCheck:
 
     @property
     def ok(self) -> bool | None:
-        return all_ok(self.cases) if self.caching else self.caching
+        verdict = all_ok(self.cases)
+        return verdict if self.caching or verdict is False else self.caching
 
     def as_json(self) -> Json:
         cases = [case.as_json() for case in self.cases]

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 
+from prefixbench.checker import long_prompt
 from prefixbench.checker.caching import Caching, find_caching
 from prefixbench.checker.judging import OTHER_APIS, Judge, block_tokens_of
-from prefixbench.checker.long_prompt import try_long_prompt
-from prefixbench.checker.prober import Prober, RefusedError
+from prefixbench.checker.prober import CONTEXT_SHARE, Prober, RefusedError
 from prefixbench.checker.result import Case, Evidence, Name, Outcome, ServerCheck
 from prefixbench.checker.server_cases import FORK_TOKENS, Player, Step
 from prefixbench.checker.speeds import measure_speeds
@@ -25,6 +25,7 @@ WORK_SHARE = 0.87  # of the time limit; the rest is for starting and printing
 PREFILLS_IN_LIMIT = 24  # an opening is sized to take this part of the time limit
 SHORT_PREFILL_S = 0.5
 MOST_TIMED_TRIES = 3
+NO_TIME = "There was no time left."
 
 
 async def check_server(config: ServerConfig, limit_s: float, only_caching: bool = False) -> ServerCheck:
@@ -63,19 +64,28 @@ class _Checker:
         result.caching, result.evidence, result.reason = caching.works, caching.evidence, caching.reason
         if caching.evidence is Evidence.TIMING:
             result.notes.append(f"For exact counts of cached tokens, {self._server.facts.fixes.counts}.")
+        tokens = max(tokens, int(0.8 * caching.pairs[-1].cold.prompt_tokens))
+        if caching.evidence is Evidence.TIMING:  # its controls may have filled most of the context
+            tokens = min(tokens, int(CONTEXT_SHARE * prober.context_tokens))
+        player = Player(prober, tokens)
         if caching.works:
-            if not only_caching:
-                await self._play_cases(caching, max(tokens, int(0.8 * caching.pairs[-1].cold.prompt_tokens)))
+            self._cases = {name: Case(name, Outcome.NOT_TRIED, what=NO_TIME) for name in player.plays()}
         else:
             self._cases[Name.GROWING_CONVERSATION] = self._without_cache(caching)
         if only_caching:
             return
+        result.cases = long_prompt.open_cases(self._server)
+        if long_prompt.is_urgent(self._server):
+            await long_prompt.try_long_prompt(prober, result)
+        if caching.works:
+            await self._play_cases(caching, player)
         growing = self._cases[Name.GROWING_CONVERSATION]
         reuses = False if caching.works is False else growing.ok or None
         prober.probes.has_tools = False
         with suppress(RefusedError):
             await measure_speeds(prober, result, reuses)
-        await try_long_prompt(prober, result)
+        if not long_prompt.is_urgent(self._server):
+            await long_prompt.try_long_prompt(prober, result)
 
     def _without_cache(self, caching: Caching) -> Case:
         name, pair = Name.GROWING_CONVERSATION, caching.pairs[-1]
@@ -85,9 +95,7 @@ class _Checker:
         got_tokens = pair.warm.reply.cached_tokens or 0
         return Case(name, Outcome.LOST, pair.cold.prompt_tokens, got_tokens, "The whole prompt is computed again.", fix)
 
-    async def _play_cases(self, caching: Caching, tokens: int) -> None:
-        player = Player(self._prober, tokens)
-        self._cases = {name: Case(name, Outcome.NOT_TRIED, what="There was no time left.") for name in player.plays()}
+    async def _play_cases(self, caching: Caching, player: Player) -> None:
         await player.start()
         for name in player.plays():
             if name in (Name.TOOL_LOOP, Name.TURN_AFTER_REASONING) and player.tools_refusal:
@@ -155,10 +163,6 @@ class _Checker:
         result.timings[:0] = [sent.timing(sent.reply.cached_tokens or 0) for sent in cold]
         if cold and cold[0].reply.prompt_tokens is None:
             result.notes.append("The server counts no tokens at all, so every size here is an estimate.")
-        if result.cuts_prompts is None and result.context_tokens and self._server.facts.may_truncate:
-            result.notes.append(
-                f"Keep prompts within {result.context_tokens:,} tokens: it may cut longer ones silently."
-            )
         if Name.FORK in self._tries:
             result.rolls_back = self._rolls_back(self._tries[Name.FORK][-1][0].earlier.prompt_tokens)
         return result

@@ -43,13 +43,11 @@ class Scale:
     token_s: float  # of the average token of a cold prompt
 
     def lost_tokens(self, ttft_s: float, new_tokens: int) -> float:
-        """Gives the most that a request of this time can have lost."""
-        return max(0, (ttft_s - self.floor_s) / self.token_s - new_tokens)
+        """Gives what the new tokens cannot explain. They lie deep in the prompt, where each costs more."""
+        return max(0, (ttft_s - self.floor_s) / self.token_s - DEPTH_FACTOR * new_tokens)
 
     def outcome(self, ttft_s: float, expected_tokens: int, new_tokens: int) -> Outcome:
         lost_tokens = self.lost_tokens(ttft_s, new_tokens)
-        # The new tokens lie deep in the prompt, where each costs more.
-        lost_tokens -= (DEPTH_FACTOR - 1) * new_tokens
         if lost_tokens <= min(slight_tokens(expected_tokens), expected_tokens / 3):
             return Outcome.KEPT
         # Where much of the time is not prefill, that part may grow with the messages, and pass for a partial loss.

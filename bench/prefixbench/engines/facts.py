@@ -54,6 +54,7 @@ class Facts:
     other_apis: Mapping[Api, tuple[str, ...]] = field(default_factory=dict)
     fixes_length: bool = False  # it generates exactly `max_tokens` when asked to
     may_truncate: bool = True  # it may cut a long prompt and still answer 200
+    drops_messages: bool = False  # it cuts a long prompt by leaving out whole old messages
     takes_token_ids: bool = False  # as the prompt of a completion
     output_margin_tokens: int = 0  # part of the context that it keeps to itself
 

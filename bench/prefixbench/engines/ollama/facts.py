@@ -6,6 +6,7 @@ FACTS = Facts(
     name="ollama",
     greeting="Ollama is running",
     obeys_salt=False,
+    drops_messages=True,
     fixes=Fixes(
         counts="try an Ollama newer than 0.24, which has no setting for them",
         context="raise OLLAMA_CONTEXT_LENGTH, or num_ctx in the Modelfile",
