@@ -13,6 +13,7 @@ SLIGHT_SHARE = 0.1
 
 class Name(StrEnum):
     GROWING_CONVERSATION = auto()
+    CHAT_WITHOUT_TOOLS = auto()
     OWN_REPLY = auto()
     TOOL_LOOP = auto()
     TURN_AFTER_REASONING = auto()

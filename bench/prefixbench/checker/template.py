@@ -191,6 +191,8 @@ class TemplateChecker:
             fix = "Serve a copy without strftime_now."
             return replace(case, what="The template writes the time into the prompt.", fix=fix)
         option = await find_cure(pair, self._tokens_if_accepted, self._prompter.template)
+        if option in SWITCHES and case.outcome is not Outcome.LOST:  # a few tokens are not worth other answers
+            option = None
         fix = NO_CURE if case.outcome is Outcome.LOST else ""
         if option:
             fix = cure_words(option)

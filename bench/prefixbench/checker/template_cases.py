@@ -25,7 +25,8 @@ def conversations(opening_tokens: int, form: Form) -> dict[Name, list[Request]]:
     """Gives the requests of each case, in the order in which an agent sends them."""
     probes = Probes(seed=1, has_system=form is not Form.NO_SYSTEM)
     opening = probes.opening(opening_tokens)
-    chat = opening if form is Form.USUAL else Request(opening.messages)
+    bare = Request(opening.messages)  # some templates keep old turns as they were only where there are tools
+    chat = opening if form is Form.USUAL else bare
     second_turn = probes.next_turn(chat)
 
     def loop(with_reasoning: bool) -> list[Request]:
@@ -36,6 +37,7 @@ def conversations(opening_tokens: int, form: Form) -> dict[Name, list[Request]]:
     reasoned, unreasoned = loop(with_reasoning=True), loop(with_reasoning=False)
     return {
         Name.GROWING_CONVERSATION: [chat, second_turn, probes.next_turn(second_turn)],
+        Name.CHAT_WITHOUT_TOOLS: [bare, probes.next_turn(bare)],
         Name.OWN_REPLY: [chat, second_turn],
         Name.TOOL_LOOP: reasoned[:3],
         Name.TURN_AFTER_REASONING: reasoned,

@@ -26,6 +26,7 @@ RESULTS = {
 }
 FOLDER_COLUMNS = {
     Name.GROWING_CONVERSATION: "Chat",
+    Name.CHAT_WITHOUT_TOOLS: "No\ntools",
     Name.TOOL_LOOP: "Loop",
     Name.TOOL_LOOP_WITHOUT_REASONING: "Bare\nloop",
     Name.TURN_AFTER_REASONING: "New\nturn",
@@ -80,7 +81,8 @@ def _folder_table(check: FolderCheck) -> Table:
 
 def _folder_row(check: TemplateCheck) -> list[str]:
     lost = {case.name: "x" if case.ok is None else f"{case.rewritten_tokens:,}" for case in check.cases}
-    cures = {f"{key}={json.dumps(value)}" for case in check.cases for key, value in (case.option or {}).items()}
+    options = [case.option for case in check.cases if case.option and case.ok is False]
+    cures = {f"{key}={json.dumps(value)}" for option in options for key, value in option.items()}
     return [
         check.template.removesuffix(".jinja"),
         {True: "ok", False: "LOSES", None: "error"}[check.ok],

@@ -7,6 +7,7 @@ from prefixbench.models.shape import Kind
 
 TITLES = {
     Name.GROWING_CONVERSATION: "growing conversation",
+    Name.CHAT_WITHOUT_TOOLS: "chat without tools",
     Name.OWN_REPLY: "own reply sent back",
     Name.TOOL_LOOP: "tool loop",
     Name.TURN_AFTER_REASONING: "new turn after reasoning",
