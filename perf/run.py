@@ -8,6 +8,7 @@ import harness
 import peers
 import proxy
 import scale
+import server_verdicts
 import templates
 import timing_verdicts
 from prefixbench.core import hardware
@@ -16,6 +17,7 @@ PARTS = [peers.client, peers.explain, peers.curve]
 PARTS += [scale.start, scale.record, scale.strategies, scale.logs, scale.repeated_messages]
 PARTS += [scale.load, scale.report, proxy.proxy_delay, proxy.proxy_load]
 PARTS += [templates.templates, templates.template_verdicts, timing_verdicts.timing_verdicts]
+PARTS += [server_verdicts.server_verdicts]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - {part.__name__ for part in PARTS}:

@@ -50,6 +50,7 @@ SERVERS = {
     "sglang": Known("sglang"),
     "mlx": Known("mlx"),
 }
+USUAL = [name for name in SERVERS if name not in ("vllm", "sglang", "mlx")]  # those take minutes to install
 
 
 @contextmanager
@@ -71,7 +72,7 @@ def _served(known: Known, work: Path) -> Iterator[list[str]]:
 
 def server_verdicts(work: Path, *names: str) -> None:
     """A case that stayed open is listed. It counts as wrong where the server is known to lose it."""
-    for name in names or SERVERS:
+    for name in names or USUAL:
         known, out = SERVERS[name], work / f"{name}.json"
         with _served(known, work) as options:
             began = time.perf_counter()

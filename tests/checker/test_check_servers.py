@@ -6,9 +6,10 @@ import pytest
 
 import prefixbench
 from count_hider import counts_hidden
-from helpers import launched, server_settings
+from helpers import launched, server_settings, simulate
 from prefixbench.checker.prober import Prober
 from prefixbench.report.check_tables import print_check
+from prefixbench.simulator.timing import LEAST_REQUESTS
 
 ONE_THREAD = ("--threads", "1")
 
@@ -37,11 +38,14 @@ def test_a_sound_server_passes_every_case(tmp_path, cli):
     timings = result["timings"]
     assert set(timings[0]) == {"prompt_tokens", "cached_tokens", "output_tokens", "ttft_s", "total_s"}
     assert any(each["cached_tokens"] > 1000 and each["output_tokens"] == 16 for each in timings)
+    config = {"server": {"model": "weightless"}, "workload": {"conversations": 1, "turns": 2}}
+    assert (simulate(tmp_path / "simulated", config, fit=tmp_path / "check.json").requests.ttft_s > 0).all()
 
 
 def test_caching_off(tmp_path, capsys):
     result = checked(tmp_path, caching=False)
     assert (result.ok, result.caching, result.evidence) == (False, False, "counts")
+    assert len(result.timings) >= LEAST_REQUESTS
     print_check(result)
     assert "Caching does not work." in capsys.readouterr().out
 

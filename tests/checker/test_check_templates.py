@@ -100,6 +100,18 @@ def test_a_folder_gives_one_row_for_each_file(tmp_path, capsys):
     assert [each["ok"] for each in saved["templates"]] == [None, False, True]
 
 
+def test_a_chat_is_tried_without_tools_too(tmp_path):
+    result = checked(tmp_path, "{{ '' if tools else messages | length }}" + TURNS + PROMPT)
+    assert lost(result) == ["chat_without_tools"]
+
+
+def test_the_page_has_the_verdict_and_quotes_a_template_as_text(tmp_path, capsys):
+    (tmp_path / "t.jinja").write_text(FORGETFUL)
+    assert command("--chat-template", tmp_path / "t.jinja", "--format", "html") == 1
+    page = capsys.readouterr().out
+    assert "This template breaks the cache." in page and "&lt;think&gt;" in page and "<think>" not in page
+
+
 def test_out_overwrites_only_an_earlier_check(tmp_path):
     out = tmp_path / "out.json"
     assert command("--chat-template", OUR_TEMPLATE, "--out", out) == 0

@@ -7,10 +7,10 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from prefixbench.checker import long_prompt
-from prefixbench.checker.caching import Caching, find_caching
+from prefixbench.checker.caching import Caching, Pair, find_caching
 from prefixbench.checker.judging import OTHER_APIS, Judge, block_tokens_of
 from prefixbench.checker.prober import CONTEXT_SHARE, Prober, RefusedError
-from prefixbench.checker.result import Case, Evidence, Name, Outcome, ServerCheck
+from prefixbench.checker.result import Case, Evidence, Name, Outcome, ServerCheck, Timing
 from prefixbench.checker.server_cases import FORK_TOKENS, Player, Step
 from prefixbench.checker.speeds import measure_speeds
 from prefixbench.checker.template import LATE_SYSTEM_FIX
@@ -52,6 +52,7 @@ class _Checker:
         self.result = ServerCheck(self._server.facts.name, self._server.served_name)
         self.result.reason = "The server was too slow or too busy to answer enough requests."
         self.result.block_tokens, self.result.context_tokens = resolved.block_tokens, resolved.context
+        self._pairs: list[Pair] = []
         self._tries: dict[Name, list[list[Step]]] = {}
         self._cases: dict[Name, Case] = {}
 
@@ -61,6 +62,7 @@ class _Checker:
         prefill_s = SHORT_PREFILL_S if only_caching else self._limit_s / PREFILLS_IN_LIMIT
         tokens = await prober.opening_tokens(prefill_s)
         caching = await find_caching(prober, tokens)
+        self._pairs = caching.pairs
         result.caching, result.evidence, result.reason = caching.works, caching.evidence, caching.reason
         if caching.evidence is Evidence.TIMING:
             result.notes.append(f"For exact counts of cached tokens, {self._server.facts.fixes.counts}.")
@@ -159,13 +161,28 @@ class _Checker:
     def finished(self) -> ServerCheck:
         result, prober = self.result, self._prober
         result.cases = [*self._cases.values(), *result.cases]
-        cold = [sent for sent in (*prober.tiny, *prober.cold) if sent.reply.ttft_s is not None]
-        result.timings[:0] = [sent.timing(sent.reply.cached_tokens or 0) for sent in cold]
-        if cold and cold[0].reply.prompt_tokens is None:
+        result.timings[:0] = self._timings()
+        if prober.tiny and prober.tiny[0].reply.prompt_tokens is None:
             result.notes.append("The server counts no tokens at all, so every size here is an estimate.")
         if Name.FORK in self._tries:
             result.rolls_back = self._rolls_back(self._tries[Name.FORK][-1][0].earlier.prompt_tokens)
         return result
+
+    def _timings(self) -> list[Timing]:
+        """Gives each request whose cached tokens are known: by their count, or else by the verdict on it."""
+        result, prober = self.result, self._prober
+        reused = [(sent, 0) for sent in (*prober.tiny, *prober.cold)]
+        if result.caching is not None:
+            reused += [(pair.warm, pair.cold.prompt_tokens if result.caching else 0) for pair in self._pairs]
+        has_counts = result.evidence is Evidence.COUNTS
+        for name, tries in self._tries.items():
+            if name not in OTHER_APIS and (has_counts or self._cases[name].ok):
+                reused += [(step.sent, step.shared_tokens) for step in tries[-1]]
+        return [
+            sent.timing((sent.reply.cached_tokens or 0) if has_counts else built_tokens)
+            for sent, built_tokens in reused
+            if sent.reply.ttft_s is not None
+        ]
 
     def _rolls_back(self, forked_tokens: int) -> bool | None:
         ok = self._cases[Name.FORK].ok
