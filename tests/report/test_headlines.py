@@ -56,7 +56,7 @@ HEADLINES = {
     "tokenpilot-ablation": [
         "Trimming the prompt (values_at_tail) pays with host=clean and host=per_request.",
         "Use tokenpilot, which shortens tool output, drops finished tasks and keeps the system prompt fixed.",
-        "Trimming the prompt (tokenpilot) pays from batch_turns=3 on.",
+        "Trimming the prompt (tokenpilot) pays with batch_turns=3 or more.",
         "Set strategies.signal=none.",
         "Trimming the prompt (tokenpilot) pays in 3 of the 4 settings that were tried.",
     ],
@@ -108,13 +108,20 @@ def test_reuse_is_said_to_hold_only_against_one_conversation_alone(tmp_path, loa
 def test_a_sweep_says_from_where_a_strategy_pays(tmp_path):
     config = SMALL | {"workload": {"kind": "tasks", "tasks": 2, "calls": 1}, "strategies": ["correct", "reduce"]}
     report = run_report(simulate(tmp_path, config | {"sweep": {"workload.result_tokens": [20, 1500]}}))
-    assert report.answers[0].sentences[0] == "Shortening tool output (reduce) pays from result_tokens=1500 on."
+    assert report.answers[0].sentences[0] == "Shortening tool output (reduce) pays with result_tokens=1500 or more."
 
 
 def test_caching_off_is_said_first(tmp_path):
     config = SMALL | {"strategies": ["correct", "text_format"]}
     report = run_report(simulate(tmp_path, config, server__caching=False))
     assert report.answers[0].sentences[0].startswith("Prefix caching is off")
+
+
+def test_a_failed_arm_cannot_win(tmp_path):
+    written(tmp_path, {"a": [5, 6, 7], "b": [1, 1.2, 1.4]})
+    first, second = (tmp_path / "arms.jsonl").read_text().splitlines()
+    (tmp_path / "arms.jsonl").write_text(f"{first}\n{second.replace('ok', 'failed', 1)}\n")
+    assert run_report(prefixbench.load(tmp_path)).verdicts == ["b failed, and so cannot be compared."]
 
 
 def test_no_difference_is_not_the_headline_while_an_arm_is_absent(tmp_path):

@@ -20,7 +20,7 @@ from prefixbench.report.html import write_report
 from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.style import looks_by_name
 from prefixbench.report.words import _merged
-from prefixbench.report.worst_misses import MOST_MISSES, worst_misses
+from prefixbench.report.worst_misses import MOST_MISSES, left_out, worst_misses
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium-headless-shell", "google-chrome", "chromium"))), None)
 WIDTHS = (390, 1280)
@@ -114,7 +114,7 @@ def test_no_word_breaks_and_no_page_scrolls_sideways(pages, tmp_path):
 
 def test_explain_marks_the_change(pages):
     assert "&lt;b&gt;It is 10:<mark>02</mark>." in pages["explain"]
-    assert "A clock, id or counter changed (volatile_value). Fix:" in pages["explain"]
+    assert "A clock, id or counter changed (volatile_value): with" in pages["explain"]
 
 
 def test_check_and_plan_lead_with_their_answers(pages):
@@ -138,12 +138,28 @@ def test_no_share_reads_100_beside_a_lost_token():
 
 def test_the_worst_misses_cover_every_cause():
     def finding(cause, tokens):
-        place = {"arm": "a", "conversation": "c", "turn": 1, "where": None, "before": None, "after": None}
+        place = {
+            "arm": "a",
+            "conversation": "c",
+            "turn": 1,
+            "where": f"message {tokens}",
+            "before": None,
+            "after": None,
+        }
         return place | {"cause": cause, "tokens_lost": tokens, "seconds_lost": None, "requests": 1, "fix": ""}
 
     misses = worst_misses([*(finding("volatile_value", 900 - n) for n in range(20)), finding("evicted", 20)])
     assert len(misses) == MOST_MISSES
     assert misses[1].title.startswith("The cache was full (evicted)")
+
+
+def test_a_miss_that_arms_share_is_shown_once(tmp_path):
+    config = {"server": {"model": "weightless"}, "workload": {"conversations": 1, "turns": 3}}
+    config |= {"strategies": ["dynamic_system"], "sweep": {"server.context": [4096, 8192]}}
+    findings = run_report(simulate(tmp_path, config)).findings
+    misses = worst_misses(findings)
+    assert misses[0].place.endswith("It also happens in 1 other arm")
+    assert left_out(findings, misses) == 0
 
 
 def test_notes_that_differ_only_in_a_percentage_are_merged():

@@ -22,7 +22,7 @@ WHY_NOT_COMPARED = {
 def answer(case: Case) -> list[str]:
     """Gives the sentences that answer one case. The first is its headline."""
     if not case.finished:
-        return ["No arm finished without failures."]
+        return ["No arm ran to its end without a failure, so there is no answer."]
     findings = strategy_advice(case) + setting_advice(case) + reuse_holds(case)
     if not case.rivals:
         findings = findings or [_without_rivals(case)]
@@ -107,6 +107,8 @@ def _left_out(case: Case) -> list[str]:
         names = _names(case, arms)
         if reason == Verdict.NEVER_ACTED:
             sentences.append(f"{names} never acted on this workload, so this run does not test that.")
+        elif reason == Verdict.FAILED:
+            sentences.append(f"{names} failed, and so cannot be compared.")
         elif reason == Verdict.TOO_FEW:
             unit = arms[0].comparison.unit
             sentences.append(f"There are too few {unit}s to compare {names}: at least {LEAST_UNITS} are needed.")

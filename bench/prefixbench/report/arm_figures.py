@@ -12,7 +12,7 @@ from prefixbench.report.content import Report
 from prefixbench.report.main_table import facts_kept
 from prefixbench.report.measure import Measure
 from prefixbench.report.phrases import capitalised, listed
-from prefixbench.report.style import PART_COLOURS, WIDTH_IN, Drawing, legend, looks, panels, short
+from prefixbench.report.style import HEADROOM, PART_COLOURS, WIDTH_IN, Drawing, legend, looks, panels, short
 from prefixbench.results.ledger_lines import PARTS
 
 BAR_HEIGHT_IN = 0.24
@@ -51,7 +51,9 @@ def overview(report: Report) -> Drawing | None:
     heights_in = [0.6 + BAR_HEIGHT_IN * len(arms) for _, arms in groups]
     figure = Figure(figsize=(WIDTH_IN, 0.4 + sum(heights_in)))
     judged = " or ".join(dict.fromkeys(known[0].value for known, _ in groups))
-    figure.suptitle(f"{capitalised(judged)}: shorter is better. A line is a 95% interval", x=0.005, ha="left")
+    has_intervals = any(margins(arms, measure).any() for known, arms in groups for measure in known)
+    about_lines = ". A line through a bar's end is its 95% interval" if has_intervals else ""
+    figure.suptitle(f"{capitalised(judged)}: shorter is better{about_lines}", x=0.005, ha="left")
     rows = figure.add_gridspec(len(groups), 2, height_ratios=heights_in)
     amounts = []
     for row, (known, arms) in enumerate(groups):
@@ -99,7 +101,8 @@ def wait_and_facts(report: Report) -> Drawing | None:
             cost, kept_pct = means([arm], case.measure), [arm.retention.facts_in_prompt_least_pct or 0]
             reach = margins([arm], case.measure)
             axes.errorbar(cost, kept_pct, xerr=reach, ls="", ms=7, lw=0.8, fillstyle=fill, **styles[arm.arm])
-        axes.set(title=short(case.name or ""), xlabel=case.measure.axis_label, xlim=(0, None), ylim=(-4, 106))
+        axes.set(title=short(case.name or ""), xlabel=case.measure.axis_label, ylim=(-4, 106))
+        axes.set_xlim(0, HEADROOM * axes.dataLim.xmax or None)
     grid[0].set_ylabel("Facts kept in the prompt (%)")
     legend(figure)
     kept = listed((f"{arm.arm} {facts_kept(arm)}" for arm in all_arms), MOST_DESCRIBED)

@@ -107,7 +107,9 @@ class Report:
         if not self.run:
             return []
         entries = counted(entry for entries in self.run.entries.values() for entry in entries)
-        return findings(entries, self.run.excerpts if self.shows_text else {})
+        found = findings(entries, self.run.excerpts if self.shows_text else {})
+        timed = {arm.arm for case in self.cases if case.has_real_times for arm in case.arms}
+        return [each if each["arm"] in timed else {**each, "seconds_lost": None} for each in found]
 
 
 def _detail_tables(run: Run, arms: list[ArmSummary]) -> list[Table | None]:

@@ -12,7 +12,7 @@ from prefixbench.report.glossary import cause_in_words
 from prefixbench.report.ledger_tables import ledger_table
 from prefixbench.report.phrases import percent_down
 from prefixbench.report.table import Table, inert, plain, print_table, terminal
-from prefixbench.report.worst_misses import MOST_MISSES, Piece, worst_misses
+from prefixbench.report.worst_misses import Piece, left_out, worst_misses
 
 
 def print_explanation(explanation: Explanation, form: str, name: str = "") -> None:
@@ -46,7 +46,7 @@ def _verdict(explanation: Explanation) -> tuple[str, str]:
     lost = several(sum(finding["tokens_lost"] for finding in findings), "token")
     place = "" if explanation.is_log else f" in {worst['arm']}"
     cause = cause_in_words(worst["cause"])
-    details = f"The largest cause costs {worst['tokens_lost']:,}{place}: {cause}. Fix: {worst['fix']}"
+    details = f"{cause}: with {worst['tokens_lost']:,} of them{place}, that is the largest cause. Fix: {worst['fix']}"
     if explanation.gaps:
         details += " Not everything could be judged: see the notes."
     return f"{lost} could have come from the cache, and did not.", details
@@ -85,9 +85,9 @@ def _notes(explanation: Explanation) -> list[str]:
             f"The requests allow {percent_down(min(shares))}% of the tokens sent before to be reused{where}. "
             "--fail-under tests this share."
         )
-    left_out = len(explanation.findings) - MOST_MISSES
-    if left_out > 0:
-        notes.append(f"--format json has {several(left_out, 'smaller finding')} more.")
+    unseen = left_out(explanation.findings, worst_misses(explanation.findings))
+    if unseen:
+        notes.append(f"--format json has {several(unseen, 'smaller finding')} more.")
     return notes
 
 

@@ -89,7 +89,7 @@ CAUSES = {
     "rounding": "The server caches only whole blocks",
     "evicted": "The cache was full",
     "slot_overwritten": "Another conversation took the slot",
-    "routed": "The request went to another replica",
+    "routed": "The request went to another replica or slot",
     "no_checkpoint": "The model had no saved state to go back to",
     "in_flight": "The same text was still being computed",
     "caching_off": "The prefix cache is off",

@@ -9,7 +9,7 @@ from prefixbench.report.content import Report, run_report
 from prefixbench.report.figures import pictures_of
 from prefixbench.report.method import method
 from prefixbench.report.page import Page, Picture, Section, Statement, glossary, render
-from prefixbench.report.worst_misses import worst_misses
+from prefixbench.report.worst_misses import left_out, worst_misses
 
 SIMULATED = "Simulated: no server ran. Every cached count and every time on this page comes from a model of the cache."
 
@@ -53,6 +53,6 @@ def _misses(report: Report) -> Section:
         if not report.shows_text:
             text = "Prompt text is left out; prefixbench explain shows it."
         paragraphs.append(f"Tokens that were computed again, summed over an arm. The worst of each cause leads. {text}")
-    left_out = len(report.findings) - len(misses)
-    notes = [f"prefixbench explain has {several(left_out, 'smaller finding')} more."] if left_out else []
+    unseen = left_out(report.findings, misses)
+    notes = [f"prefixbench explain --format json has {several(unseen, 'smaller finding')} more."] if unseen else []
     return Section("The worst misses", paragraphs=paragraphs, misses=misses, notes=notes)

@@ -70,6 +70,8 @@ def _marks(arms: Arms, measures: Sequence[Measure]) -> list[str]:
     sentences = []
     if Measure.TIME in measures and any(arm.comparison.wait and arm.comparison.wait.interval for arm in arms):
         sentences.append("Brackets hold the 95% interval.")
+    if any(arm.turns and not arm.is_ok for arm in arms):
+        sentences.append("An arm that failed or did not finish shows only a part of its cost.")
     if any(map(_tokens_could_be_chance, arms)):
         sentences.append("A ratio with ? could be chance.")
     if any(arm.retention.facts and arm.retention.facts_in_prompt_pct is None for arm in arms):

@@ -92,9 +92,9 @@ def _range_that_pays(case: Case, own: list[ArmSummary]) -> str:
         other_numbers = [value for value in others if isinstance(value, int | float)]
         if len(numbers) == len(good) and len(other_numbers) == len(others):
             if min(numbers) > max(other_numbers):
-                return f"from {circumstances({key: min(numbers)})} on"
+                return f"with {circumstances({key: min(numbers)})} or more"
             if max(numbers) < min(other_numbers):
-                return f"up to {circumstances({key: max(numbers)})}"
+                return f"only up to {circumstances({key: max(numbers)})}"
         return f"with {listed(circumstances({key: value}) for value in good)}"
     return f"in {len(paying)} of the {len(own)} settings that were tried"
 

@@ -41,6 +41,7 @@ PART_COLOURS = {
     "unexplained_tokens": "#000000",
 }
 WIDTH_IN = 9
+HEADROOM = 1.08  # an axis from 0 ends this far past its largest value
 STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,

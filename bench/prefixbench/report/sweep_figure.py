@@ -9,8 +9,9 @@ from prefixbench.report.content import Report
 from prefixbench.report.glossary import SETTINGS, circumstances, short_key
 from prefixbench.report.measure import Measure
 from prefixbench.report.phrases import capitalised, listed
-from prefixbench.report.style import Drawing, first_of, legend, looks, looks_by_name, panels, short
+from prefixbench.report.style import HEADROOM, Drawing, first_of, legend, looks, looks_by_name, panels, short
 
+LEAST_VALUES = 3  # bars show fewer better
 MOST_PANEL_ROWS = 4
 MOST_TICKS = 10
 Curves = dict[str, list[ArmSummary]]  # by the name in the legend
@@ -23,7 +24,7 @@ def sweep(report: Report) -> Drawing | None:
         return None
     case, key, values = max(swept, key=lambda found: len(found[2]))
     measures = [measure for measure in case.shown_measures if any(measure.mean(arm) for arm in case.finished)]
-    if len(values) < 2 or not measures:
+    if len(values) < LEAST_VALUES or not measures:
         return None
     one_strategy = len({arm.label for arm in case.arms}) == 1
     rows = _panel_rows(case, key, one_strategy)
@@ -44,7 +45,7 @@ def sweep(report: Report) -> Drawing | None:
         _mark_values(axes, values)
         x_label = capitalised(SETTINGS[key]) if key in SETTINGS else short_key(key)
         y_label = measure.axis_label.replace(" per ", "\nper ")
-        axes.set(title=short(panel_name), xlabel=x_label, ylabel=y_label, ylim=(0, None))
+        axes.set(title=short(panel_name), xlabel=x_label, ylabel=y_label, ylim=(0, HEADROOM * axes.dataLim.ymax))
     legend(figure)
     return Drawing(figure, _description(shown[0][1], key, case.measure))
 

@@ -147,7 +147,7 @@ def run_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
             "The ledger's parts are approximate, as the server's tokens are not at hand; its totals are exact."
         )
     if (run.passes.cold == "unverified").any():
-        notes.append("cold: unverified. With no cache hits to see, a cold start cannot be proven.")
+        notes.append("With no cache hits to see, nothing proves that each arm began cold (cold: unverified).")
     scripted = sorted({part for row in rows for part in row.scripted})
     if scripted:
         notes.append(f"Scripted, not from a model: {', '.join(scripted)}. The requests that they cause are real.")

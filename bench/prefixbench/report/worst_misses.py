@@ -27,18 +27,31 @@ class Miss:
     before: list[Piece]
     after: list[Piece]
     fix: str
+    findings: int  # how many it stands for
 
 
 def worst_misses(findings: list[Finding]) -> list[Miss]:
-    """Gives the costliest finding of each cause, and then the next costliest while there is room."""
-    first_of_cause: dict[str, Finding] = {}
+    """Gives the costliest miss of each cause, and then the next costliest while there is room.
+
+    A change that several arms share is shown once.
+    """
+    alike: dict[tuple[str | None, ...], list[Finding]] = {}
     for finding in findings:
-        first_of_cause.setdefault(finding["cause"], finding)
-    others = [finding for finding in findings if finding is not first_of_cause[finding["cause"]]]
-    return [_miss(finding) for finding in [*first_of_cause.values(), *others][:MOST_MISSES]]
+        key = finding["cause"], finding["where"], finding["before"], finding["after"], finding["fix"]
+        alike.setdefault(key, []).append(finding)
+    first_of_cause: dict[str, list[Finding]] = {}
+    for own in alike.values():
+        first_of_cause.setdefault(own[0]["cause"], own)
+    others = [own for own in alike.values() if own is not first_of_cause[own[0]["cause"]]]
+    return [_miss(own) for own in [*first_of_cause.values(), *others][:MOST_MISSES]]
 
 
-def _miss(finding: Finding) -> Miss:
+def left_out(findings: list[Finding], shown: list[Miss]) -> int:
+    return len(findings) - sum(miss.findings for miss in shown)
+
+
+def _miss(alike: list[Finding]) -> Miss:
+    finding = alike[0]
     loss = several(finding["tokens_lost"], "token")
     if finding["seconds_lost"] is not None:
         loss += f" and {finding['seconds_lost']:.3g} s"
@@ -47,8 +60,11 @@ def _miss(finding: Finding) -> Miss:
     place = f"Worst in {finding['conversation']}, turn {finding['turn']}"
     if finding["where"]:
         place += f": {finding['where']}"
+    other_arms = {each["arm"] for each in alike} - {finding["arm"]}
+    if other_arms:
+        place += f". It also happens in {several(len(other_arms), 'other arm')}"
     before, after = _marked(finding["before"] or "", finding["after"] or "")
-    return Miss(title, place, before, after, finding["fix"])
+    return Miss(title, place, before, after, finding["fix"], len(alike))
 
 
 def _marked(before: str, after: str) -> tuple[list[Piece], list[Piece]]:
