@@ -1,14 +1,19 @@
 """The adapters of the engines that `make test` does not start, on what those engines really sent."""
 
+import asyncio
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from capture import REQUEST
-from helpers import launched
+from helpers import assistant, launched
 from prefixbench.engines import metrics
+from prefixbench.engines.facts import facts_of
 from prefixbench.engines.llama_cpp_python.speaking import read_log
+from prefixbench.engines.origin import Attached
+from prefixbench.engines.parts import speaker_of
 
 
 def replayed(engine, fake, tmp_path):
@@ -57,3 +62,16 @@ def test_sglang_decodes_a_token_unless_the_model_is_plain(window_pool, output_to
     stand_in = fake(pages={path: json.dumps(page).encode() for path, page in pages.items()})
     with launched(tmp_path / "log", url=stand_in.url) as (server, _):
         assert server.body(REQUEST.generating(1))["max_tokens"] == output_tokens
+
+
+def test_vllm_is_asked_to_tokenise_reasoning_under_the_name_that_it_reads():
+    asked = []
+
+    async def answer(_, body):
+        asked.extend(body["messages"])
+        return {"tokens": [1]}
+
+    speaker = speaker_of(Attached(facts_of("vllm"), "m"))
+    body = {"messages": [assistant("Yes.", reasoning_content="Hm."), assistant("No.")]}
+    asyncio.run(speaker.token_ids(SimpleNamespace(json=answer), body))
+    assert [message.get("reasoning") for message in asked] == ["Hm.", None]

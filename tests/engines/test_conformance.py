@@ -91,6 +91,12 @@ def test_tool_history_is_rendered_and_reused(live):
     assert second.cached_tokens >= (first.prompt_tokens - 1) // block * block
 
 
+def test_reasoning_is_tokenised_as_it_is_served(live):
+    reply = {"role": "assistant", "content": "Yes.", "reasoning_content": Writer(2).prose(50)}
+    request = Request([user("Is it so?"), reply, user("Why?")])
+    assert live.send(request).prompt_tokens == live.wait(live.server.count_tokens(request))
+
+
 def test_output_has_the_length_asked_for(live):
     short, long = (live.send(prompt("h", 100, tools=TOOLS, max_tokens=length)) for length in (1, 20))
     assert (long.output_tokens, long.prompt_tokens) == (20, short.prompt_tokens)

@@ -21,6 +21,13 @@ def _capacity_tokens(sizes: dict[str, int]) -> int | None:
     return min(pool_tokens, sizes.get("kv_cache_size_tokens") or pool_tokens)
 
 
+def _with_reasoning_renamed(message: Json) -> Json:
+    """The chat route reads `reasoning_content` as `reasoning`, but /tokenize would leave it out of the prompt."""
+    if message.get("reasoning") is None and message.get("reasoning_content") is not None:
+        return {**message, "reasoning": message["reasoning_content"]}
+    return message
+
+
 class VllmSpeaker(Speaker):
     _parses_tool_calls = True
 
@@ -73,7 +80,8 @@ class VllmSpeaker(Speaker):
         return reply
 
     async def token_ids(self, client: Client, body: Json) -> list[int] | None:
-        return (await client.json("/tokenize", prompt_fields(body))).get("tokens")
+        fields = prompt_fields(body) | {"messages": list(map(_with_reasoning_renamed, body["messages"]))}
+        return (await client.json("/tokenize", fields)).get("tokens")
 
 
 SPEAKER = VllmSpeaker
