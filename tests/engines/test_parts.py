@@ -23,7 +23,8 @@ def test_the_simulator_loads_no_live_server_and_only_its_own_engine():
 import sys
 from prefixbench.config.server import ServerConfig
 from prefixbench.runner.simulated import Simulated
-Simulated(ServerConfig(model="weightless"), None)
+from prefixbench.simulator.prompts import SharedPrompts
+Simulated(ServerConfig(model="weightless"), None, SharedPrompts())
 print(*sys.modules)
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()

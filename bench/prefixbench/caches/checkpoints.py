@@ -13,6 +13,12 @@ LAST_TOKENS = 4  # a prompt's last checkpoint lies this far before its end
 LEAST_GAP_TOKENS = 64
 BUFFER_PADDING_TOKENS = 256
 VALUE_BYTES = 2
+CELL_BYTES = 12  # a saved sequence also notes each token's position and owner
+
+
+def saved_token_bytes(shape: ModelShape) -> int:
+    """Gives the host memory for one token that every attention layer keeps."""
+    return shape.kv_bytes_per_token(VALUE_BYTES) + CELL_BYTES
 
 
 class Span(NamedTuple):
@@ -100,7 +106,7 @@ class Checkpoints:
             if buffer:
                 buffer = buffer.computed(max(done, batch.start), min(batch.end, len(tokens)), self.micro_batch_tokens)
         if buffer:
-            buffer = buffer.computed(max(done, len(prompt)), len(tokens), step_tokens=1)
+            buffer = buffer.decoded(max(done, len(prompt)), len(tokens))
         live_from = buffer.first if buffer else max(live_from, len(tokens) - self._buffer_tokens)
         return Sequence(tokens, live_from, tuple(checkpoints), buffer)
 
@@ -147,8 +153,11 @@ class Checkpoints:
         del checkpoints[0]
 
     def size_tokens(self, held: Sequence) -> float:
-        """Gives the host memory that a sequence takes, in tokens of the model's `kv_bytes_per_token`."""
+        """Gives the host memory that a sequence takes, in tokens of `saved_token_bytes`."""
         shape, spans = self.shape, [Span(held.live_from, len(held.tokens)), *held.checkpoints]
-        size_bytes = len(held.tokens) * shape.full_bytes_per_token(VALUE_BYTES) + len(spans) * shape.state_bytes
-        size_bytes += sum(span.end - span.start for span in spans) * shape.window_bytes_per_token(VALUE_BYTES)
-        return size_bytes / shape.kv_bytes_per_token(VALUE_BYTES)
+        size_bytes = len(held.tokens) * (shape.full_bytes_per_token(VALUE_BYTES) + CELL_BYTES)
+        size_bytes += len(spans) * shape.state_bytes
+        if self._window_tokens:
+            window_bytes = shape.window_bytes_per_token(VALUE_BYTES) + CELL_BYTES
+            size_bytes += sum(span.end - span.start for span in spans) * window_bytes
+        return size_bytes / saved_token_bytes(shape)

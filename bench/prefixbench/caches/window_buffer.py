@@ -4,6 +4,7 @@ It is a ring only until the first rollback. After that, its cells are out of ord
 old tokens than it needs room for. So the cells are followed one by one.
 """
 
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -52,6 +53,27 @@ class WindowBuffer:
         for position in range(start, end, step_tokens):
             buffer = buffer._written(np.arange(position, min(end, position + step_tokens)))
         return buffer
+
+    def decoded(self, start: int, end: int) -> Self:
+        """Does what `computed` does with one token at a time, without a pass over all cells for each."""
+        if start >= end:
+            return self
+        cells, head = self.cells.tolist(), self.head
+        held = deque(np.sort(self.positions).tolist())
+        dropped_through = EMPTY
+        for position in range(start, end):
+            head = 0 if head > len(held) + 2 else head % len(cells)
+            usable_through = max(dropped_through, (held[-1] if held else EMPTY) + 1 - self.window_tokens)
+            while cells[head] > usable_through:
+                head = (head + 1) % len(cells)
+            dropped_through = max(dropped_through, cells[head])
+            while held and held[0] <= dropped_through:
+                held.popleft()
+            held.append(position)
+            cells[head] = position
+            head += 1
+        written = np.array(cells)
+        return replace(self, cells=np.where(written <= dropped_through, EMPTY, written), head=head)
 
     def _written(self, positions: Positions) -> Self:
         """Takes the next cells that are empty or behind the window. Tokens older than an overwritten one go too."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from prefixbench.caches.checkpoints import VALUE_BYTES
 from prefixbench.core import hardware
 from prefixbench.core.errors import UserError
 from prefixbench.engines.setup import DEFAULT_CONTEXT, Setup
@@ -10,8 +11,19 @@ from prefixbench.models.defaults import GIB, known_shape
 from prefixbench.models.shape import ModelShape
 
 CONTEXT_STEP_TOKENS = 1024
-VALUE_BYTES = 2
-GGUF_BITS = {"f32": 32, "f16": 16, "q8_0": 8.5, "q4_0": 4.5}
+# For each value, with the scales of its block.
+GGUF_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
+GGUF_BITS["iq4_nl"] = GGUF_BITS["q4_0"]
+
+
+def gguf_weight_bytes(parameters: int, quantization: str) -> int:
+    return int(parameters * GGUF_BITS[quantization] / 8)
+
+
+def sequence_bytes(shape: ModelShape, full_tokens: int, window_tokens: int) -> int:
+    """Gives the cache of one sequence, of which the full layers and the window layers keep so many tokens."""
+    full_bytes = full_tokens * shape.full_bytes_per_token(VALUE_BYTES)
+    return full_bytes + window_tokens * shape.window_bytes_per_token(VALUE_BYTES) + shape.state_bytes
 
 
 def own_gpu_ids(setup: Setup) -> list[str]:
@@ -54,9 +66,7 @@ class Demand:
     sets_cache: bool  # server.cache_tokens decides the size
 
     def cache_bytes(self, context: int) -> int:
-        shape = self.shape
-        window_bytes = min(context, shape.window_tokens) * shape.window_bytes_per_token(VALUE_BYTES)
-        return self.sequences * (context * shape.full_bytes_per_token(VALUE_BYTES) + window_bytes + shape.state_bytes)
+        return self.sequences * sequence_bytes(self.shape, context, min(context, self.shape.window_tokens))
 
     @property
     def total_bytes(self) -> int:
@@ -77,7 +87,7 @@ def demand_of(setup: Setup) -> Demand | None:
             return None
         weight_bytes = shape.weight_bytes
         if setup.facts.reads_gguf and not model.is_gguf and shape.parameters:
-            weight_bytes = int(shape.parameters * GGUF_BITS[config.quantization] / 8)
+            weight_bytes = gguf_weight_bytes(shape.parameters, config.quantization)
     if not weight_bytes:
         return None
     if config.cache_tokens:

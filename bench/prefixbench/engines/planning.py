@@ -1,5 +1,6 @@
 """The part of an engine that turns memory into a cache, and lists the settings that are worth trying."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -12,10 +13,11 @@ from prefixbench.core.engine_names import ENGINE_NAMES, part_module
 from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Json
 from prefixbench.engines.setup import Setup
+from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models import Model
+from prefixbench.models.defaults import GIB
 from prefixbench.models.shape import ModelShape
 
-GIB = 2**30
 VISIBLE_SHARE = 0.98  # of a card's memory as it is sold; the driver keeps the rest
 CHANGES_ANSWERS = "it can change the model's answers"
 
@@ -34,6 +36,7 @@ class Choice:
     name: str
     args: tuple[str, ...] = ()
     settings: Json = field(default_factory=dict)  # other keys of `ServerConfig`
+    load: Json = field(default_factory=dict)  # keys of `LoadConfig`, for what the agents would have to do
     price: str | None = None  # why it is shown and never advised
 
 
@@ -74,6 +77,21 @@ class Planner(ABC):
 
     def notes(self) -> list[str]:
         return []
+
+    @property
+    def version(self) -> str | None:
+        """Gives the version whose rules apply. None stands for the newest."""
+        return self.setup.config.version
+
+    @property
+    def flags(self) -> UserFlags:
+        """Gives the user's flags together with those that the plan adds."""
+        return UserFlags(self.config().args)
+
+    def _larger_host_cache(self, device_cache_bytes: float) -> tuple[int, str]:
+        """Gives a size in GiB that is well above both tiers of today, and the reason why it is not advised."""
+        size_gib = 2 ** math.ceil(math.log2(max(1, 2 * max(self.memory.host_bytes, device_cache_bytes) / GIB)))
+        return size_gib, f"it needs --host-memory-gb {size_gib}"
 
     def _config_with(self, args: list[str]) -> ServerConfig:
         config = self.setup.config

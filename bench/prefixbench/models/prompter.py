@@ -29,7 +29,16 @@ CHATML_MARKS = ("<|im_start|>", "<|im_end|>")
 _SPECIAL = re.compile(r"<\|\w{1,30}\|>")
 _WORD = re.compile(rf"{_SPECIAL.pattern}| ?(?:{PIECE.pattern})|\s+")
 _CHANGES_ITS_INPUT = re.compile(r"\.(append|extend|insert|pop|remove|clear|update|setdefault|sort|reverse)\(")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+class _Sandbox(SandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Looks a message's key up at once. Jinja would first fail to find an attribute, which is slow."""
+        if type(obj) is not dict or attribute in _DICT_ATTRIBUTES:
+            return super().getattr(obj, attribute)
+        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
 
 
 class Prompter:
@@ -38,7 +47,7 @@ class Prompter:
 
     def __init__(self, template: str, encode: Encode, marks: Sequence[str], dialect: Dialect, **names: str) -> None:
         self.template, self._encode, self._dialect = template, encode, dialect
-        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = _to_json
         environment.globals.update(names, raise_exception=_refuse)
         self._copies_input = bool(_CHANGES_ITS_INPUT.search(template))

@@ -8,12 +8,13 @@ from statistics import fmean
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Json
-from prefixbench.engines.planning import GIB, Choice, Memory
+from prefixbench.engines.planning import Choice, Memory
 from prefixbench.engines.setup import Setup
+from prefixbench.models.defaults import GIB
 from prefixbench.models.headers import name_without_weights
 from prefixbench.planner.candidate import CONVERSATIONS_EACH, MOST_AGENTS, Candidate, Ground, most_simulated
 from prefixbench.planner.progress import Bar
-from prefixbench.planner.question import Load, agents_of, first_arm, load_of
+from prefixbench.planner.question import Load, agents_of, first_arm
 from prefixbench.planner.result import Option, Plan, Point
 from prefixbench.planner.search import Trial, curve_points, least_memory_gb, search
 from prefixbench.results.redaction import without_keys
@@ -46,7 +47,7 @@ def make_plan(
         conversations, context = agents_of(arm, setup_of, notes.append)
         ground = Ground(
             Memory(memory_gb * GIB, host_memory_gb * GIB),
-            load_of(arm.load, timing is not None),
+            arm.load,
             timing.costs if timing else None,
             setup_of,
             most_simulated(conversations),
@@ -62,24 +63,26 @@ def make_plan(
             engine=setup.facts.name,
             model=arm.server.model or "",
             device=setup.device,
+            replicas=setup.replicas,
             memory_gb=memory_gb,
             host_memory_gb=host_memory_gb,
             context_tokens=context,
             capacity_tokens=best.planner.capacity_tokens,
             most_agents=best.most_agents,
+            whole_conversations=best.fitting_agents,
             is_lower_bound=best.most_agents == MOST_AGENTS,
             command=_command(best),
             strategy=None if best.agents is start.agents else best.agents.arm.strategy.name.rpartition("+")[2],
             agents=agents,
             holds_agents=best.holds(agents) if agents else None,
-            least_memory_gb=least_memory_gb(best, lambda resized: resized.holds(agents)) if agents else None,
+            least_memory_gb=_least_memory_gb(start, best, agents) if agents else None,
             compared_agents=compared_agents,
             candidates=[_option(trial, compared_agents) for trial in trials],
-            curve=[_point(best, number) for number in points],
-            start_curve=[] if best is start else [_point(start, number) for number in points],
+            curve=[_point(best, number, is_advised=True) for number in points],
+            start_curve=[] if best is start else [_point(start, number, is_advised=False) for number in points],
             ttft_error=timing.median_error if timing else None,
             notes=[*dict.fromkeys([*notes, *_notes(best, timing)])],
-            config=_check_config(best, [number for number in points if number <= 2 * best.most_agents]),
+            config=_check_config(best, points),
         )
 
 
@@ -109,13 +112,21 @@ def _require_start(start: Candidate) -> None:
     )
 
 
+def _least_memory_gb(start: Candidate, best: Candidate, agents: int) -> float | None:
+    """Keeps the advised settings, but not a number of slots that was chosen for this card."""
+    config = best.config.model_copy(update={"slots": start.config.slots})
+    rivals = [best] if config == best.config else [best, Candidate(best.ground, config, best.agents, best)]
+    sizes_gb = [least_memory_gb(each, lambda resized: resized.holds(agents)) for each in rivals]
+    return min(filter(None, sizes_gb), default=None)
+
+
 def _command(candidate: Candidate) -> str:
     return shlex.join(candidate.planner.command(candidate.config.model or ""))
 
 
 def _option(trial: Trial, agents: int) -> Option:
     candidate, starts = trial.candidate, trial.candidate.planner.can_start
-    point = _point(candidate, agents) if starts else None
+    outcome = candidate.outcome(agents) if starts else None
     return Option(
         topic=trial.choice.topic,
         name=trial.choice.name,
@@ -124,15 +135,15 @@ def _option(trial: Trial, agents: int) -> Option:
         capacity_tokens=candidate.planner.capacity_tokens,
         most_agents=candidate.most_agents,
         gained_agents=candidate.most_agents - trial.before.most_agents,
-        cached_pct=point.cached_pct if point else None,
-        uncached_tokens=point.uncached_tokens if point else None,
+        cached_pct=round(outcome.cached_pct, 2) if outcome else None,
+        uncached_tokens=round(outcome.uncached_tokens) if outcome else None,
         strategy=candidate.agents.arm.strategy.name,
         server=candidate.planner.config().model_dump(mode="json", include=PLANNED_KEYS, exclude_defaults=True),
         command=_command(candidate) if starts else None,
     )
 
 
-def _point(candidate: Candidate, agents: int) -> Point:
+def _point(candidate: Candidate, agents: int, is_advised: bool) -> Point:
     outcome, ground = candidate.outcome(agents), candidate.ground
     is_scaled = agents > ground.most_simulated
     mean_ttft_s = p90_ttft_s = None
@@ -140,7 +151,11 @@ def _point(candidate: Candidate, agents: int) -> Point:
         ttfts_s = sorted(outcome.ttfts_s)
         mean_ttft_s, p90_ttft_s = round(fmean(ttfts_s), 4), round(ttfts_s[int(0.9 * len(ttfts_s))], 4)
     cached_pct, uncached_tokens = round(outcome.cached_pct, 2), round(outcome.uncached_tokens)
-    return Point(agents, cached_pct, uncached_tokens, is_scaled, mean_ttft_s, p90_ttft_s)
+    lost_pct = round(100 * candidate.lost_share(agents), 2)
+    unordered_pct = None
+    if is_advised and candidate.load.one_at_a_time:
+        unordered_pct = round(candidate.outcome(agents, is_unordered=True).cached_pct, 2)
+    return Point(agents, cached_pct, uncached_tokens, lost_pct, unordered_pct, is_scaled, mean_ttft_s, p90_ttft_s)
 
 
 def _notes(best: Candidate, timing: Timing | None) -> list[str]:
@@ -162,7 +177,9 @@ def _notes(best: Candidate, timing: Timing | None) -> list[str]:
 def _check_config(best: Candidate, points: list[int]) -> Json:
     """Gives a config with one case for each point of the curve."""
     arm = best.agents.arm
-    server = best.planner.config().model_dump(mode="json", exclude_defaults=True, exclude={"version"})
+    server = best.planner.config().model_dump(mode="json", exclude_defaults=True)
+    if best.planner.version:  # `run` takes no notice of it, but `simulate` then agrees with the plan
+        server["version"] = best.planner.version
     workload = arm.workload.model_dump(mode="json", exclude_defaults=True) | {"kind": arm.workload.kind}
     if isinstance(arm.workload, Logged):
         workload["path"] = str(Path(arm.workload.path).expanduser().absolute())
@@ -179,7 +196,7 @@ def _check_config(best: Candidate, points: list[int]) -> Json:
         "workload": workload,
         "strategies": [{arm.strategy.name: options} if options else arm.strategy.name],
         "summaries": "scripted",
-        "load": best.ground.load.model_dump(mode="json", exclude_defaults=True),
+        "load": best.load.model_dump(mode="json", exclude_defaults=True),
         "cases": cases,
     }
     return dict(without_keys(config))

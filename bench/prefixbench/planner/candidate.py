@@ -1,6 +1,7 @@
 """One set of settings, and how many agents it holds."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +22,19 @@ LITTLE_REUSE_SHARE = 0.5
 MOST_AGENTS = 1024
 MOST_SIMULATED, FEWEST_SIMULATED = 16, 4
 MOST_SIMULATED_TOKENS = 40_000_000  # in one contest; long conversations are played by fewer agents
-COARSE_STEP = 1.06  # numbers of agents that are not simulated one for one are told apart only by this factor
+COARSE_STEP = 1.05
+
+
+def next_count(agents: int) -> int:
+    """Gives the next number of agents that is tried: each one up to 40, and from there 5% more."""
+    return min(MOST_AGENTS, max(agents + 1, int(agents * COARSE_STEP)))
+
+
+def _counts() -> list[int]:
+    counts = [1]
+    while counts[-1] < MOST_AGENTS:
+        counts.append(next_count(counts[-1]))
+    return counts
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Ground:
     """What all candidates have in common."""
 
     memory: Memory
-    load: LoadConfig
+    load: LoadConfig  # as the user gave it
     costs: Costs | None
     setup_of: Callable[[ServerConfig], Setup]
     most_simulated: int
@@ -41,38 +54,64 @@ def most_simulated(agents: Agents) -> int:
 
 
 class Candidate:
-    def __init__(self, ground: Ground, config: ServerConfig, agents: Agents, guess: int | None = None) -> None:
-        self.ground, self.config, self.agents, self._guess = ground, config, agents, guess
+    def __init__(self, ground: Ground, config: ServerConfig, agents: Agents, before: "Candidate | None" = None) -> None:
+        """`before` is what these settings are a change to."""
+        self.ground, self.config, self.agents, self._before = ground, config, agents, before
         self.planner: Planner = planner_of(ground.setup_of(config), ground.memory)
-        self._outcomes: dict[int, Outcome] = {}
-        self._alone: dict[int, Outcome] = {}
+        self._outcomes: dict[tuple[int, bool], Outcome] = {}
+
+    @property
+    def load(self) -> LoadConfig:
+        """Without times, nothing tells how requests and pauses overlap, so agents take turns.
+
+        Before several replicas they do not: turns would leave all replicas idle, and fall in step with round robin.
+        """
+        given, is_timed = self.ground.load, self.ground.costs is not None
+        takes_turns = not is_timed and self.planner.setup.replicas == 1
+        if "one_at_a_time" in given.model_fields_set:
+            takes_turns = given.one_at_a_time
+        pause_s = "scripted" if is_timed and given.pause_s is None else given.pause_s
+        kept = given.model_dump(include={"pin_slots", "speedup"})
+        return LoadConfig(one_at_a_time=takes_turns, pause_s=None if takes_turns else pause_s, **kept)
 
     def with_memory(self, device_bytes: float) -> "Candidate":
         ground = replace(self.ground, memory=replace(self.ground.memory, device_bytes=device_bytes))
-        other = Candidate(ground, self.config, self.agents)
-        other._alone = self._alone  # any cache that starts holds one conversation
-        return other
+        return Candidate(ground, self.config, self.agents, self._before)
 
-    def outcome(self, agents: int) -> Outcome:
+    def outcome(self, agents: int, is_unordered: bool = False) -> Outcome:
         """Many agents are stood in for by fewer, on a server that is smaller and slower in proportion."""
-        if agents not in self._outcomes:
-            played = min(agents, self.ground.most_simulated)
+        if (agents, is_unordered) not in self._outcomes:
+            played = self._stand_ins(agents)
             conversations = [self.agents.steps(number) for number in range(CONVERSATIONS_EACH * played)]
-            load, share = self.ground.load.model_copy(update={"concurrency": played}), played / agents
+            load, share = self.load.model_copy(update={"concurrency": played}), played / agents
             schedulers = [self._scheduler(share) for _ in range(self.planner.setup.replicas)]
             costs = _slower(self.ground.costs, share) if self.ground.costs else UNTIMED
-            self._outcomes[agents] = compete(conversations, load, schedulers, self.config.routing, costs)
-        return self._outcomes[agents]
+            outcome = compete(conversations, load, schedulers, self.config.routing, costs, is_unordered)
+            self._outcomes[agents, is_unordered] = outcome
+        return self._outcomes[agents, is_unordered]
+
+    def _stand_ins(self, agents: int) -> int:
+        """Gives how many agents are played. Slots come only whole, so the number keeps their ratio to the agents."""
+        most, slots = self.ground.most_simulated, self.planner.config().slots
+        if agents <= most:
+            return agents
+        played_slots = (slots or 0) * most // agents
+        if not slots or not played_slots or not self.planner.setup.facts.has_slots:
+            return most
+        return math.ceil(agents * played_slots / slots)
+
+    def lost_share(self, agents: int) -> float:
+        """Gives the share of the later turns' tokens that is cached for one agent, and missed among so many."""
+        tallies = self.outcome(agents).conversations
+        missed_tokens = sum(each.later_missed_tokens for each in tallies.values())
+        lost_tokens = missed_tokens - sum(map(self._missed_alone_tokens, tallies))
+        return max(0.0, lost_tokens / max(1, sum(each.later_prompt_tokens for each in tallies.values())))
 
     def holds(self, agents: int) -> bool:
-        """Tells whether the agents reuse nearly as much as each would alone."""
+        """Tells whether the agents reuse nearly as much as one would alone."""
         if self.has_little_reuse and agents > self.fitting_agents:
             return False  # there is nothing to lose, so only the room for their requests counts
-        outcome = self.outcome(agents)
-        alone = [self._played_alone(number) for number in range(outcome.conversations)]
-        missed_alone = sum(each.later_prompt_tokens - each.later_cached_tokens for each in alone)
-        lost_tokens = outcome.later_prompt_tokens - outcome.later_cached_tokens - missed_alone
-        return lost_tokens <= COLLAPSE_SHARE * outcome.later_prompt_tokens
+        return self.lost_share(agents) <= COLLAPSE_SHARE
 
     @property
     def fitting_agents(self) -> int:
@@ -84,41 +123,56 @@ class Candidate:
 
     @cached_property
     def has_little_reuse(self) -> bool:
-        alone = [self._played_alone(number) for number in range(self.agents.originals)]
+        alone = self._in_series.conversations.values()
         later_tokens = sum(each.later_prompt_tokens for each in alone)
-        return sum(each.later_cached_tokens for each in alone) <= LITTLE_REUSE_SHARE * later_tokens
+        return sum(each.later_missed_tokens for each in alone) >= (1 - LITTLE_REUSE_SHARE) * later_tokens
 
     @cached_property
     def most_agents(self) -> int:
         """Steps away from a guess, in ever longer strides, until the collapse is enclosed. Then it halves the gap."""
         if not self.planner.can_start:
             return 0
-        held, lost = 1, MOST_AGENTS + 1
-        tried = min(MOST_AGENTS, max(2, self._guess or self.fitting_agents))
-        stride = self._next_above(tried) - tried
-        while lost > self._next_above(held) or (lost > MOST_AGENTS > held):
-            if self.holds(tried):
-                held, tried = tried, min(MOST_AGENTS, tried + stride)
+        counts = _counts()
+        if self.planner.setup.facts.has_slots or self.has_little_reuse:  # the answer is often exactly this
+            counts = sorted({*counts, min(MOST_AGENTS, self.fitting_agents)})
+        held, lost, stride = 0, len(counts), 1  # the first two are places in `counts`
+        tried = max(1, bisect_right(counts, self._guess) - 1)
+        while lost > held + 1:
+            if self.holds(counts[tried]):
+                held, tried = tried, tried + stride
             else:
                 lost, tried = tried, tried - stride
-            stride *= 3
+            stride *= 2
             if not held < tried < lost:
                 tried = (held + lost) // 2
-        return held
+        return counts[held]
 
-    def _next_above(self, agents: int) -> int:
-        return agents + 1 if agents <= self.ground.most_simulated else math.ceil(agents * COARSE_STEP)
+    @property
+    def _guess(self) -> int:
+        """A change holds about as many more agents as it has more room."""
+        before = self._before
+        if not before or not before.most_agents:
+            return self.fitting_agents
+        return round(before.most_agents * self.fitting_agents / max(1, before.fitting_agents))
 
-    def _played_alone(self, number: int) -> Outcome:
-        original = number % self.agents.originals
-        if original not in self._alone:
-            steps = self.agents.steps(original)
-            self._alone[original] = compete([steps], LoadConfig(), [self._scheduler(1)], "sticky", UNTIMED)
-        return self._alone[original]
+    @cached_property
+    def _in_series(self) -> Outcome:
+        """One agent plays each conversation, and a copy of each, which finds cached what the two share."""
+        count = min(2 * self.agents.originals, CONVERSATIONS_EACH * self.ground.most_simulated)
+        conversations = [self.agents.steps(number) for number in range(count)]
+        return compete(conversations, LoadConfig(), [self._scheduler(1)], "sticky", UNTIMED)
+
+    def _missed_alone_tokens(self, number: int) -> int:
+        tallies, originals = self._in_series.conversations, self.agents.originals
+        missed_tokens = (tallies.get(number) or tallies[originals + number % originals]).later_missed_tokens
+        # A choice of slot that costs even a lone agent its cache must not pass for one that holds many.
+        if self._before and self.planner.setup.facts.has_slots:
+            return min(missed_tokens, self._before._missed_alone_tokens(number))
+        return missed_tokens
 
     def _scheduler(self, share: float) -> Scheduler:
         planner = self.planner
-        batching = batching_of(planner.setup.facts.name, planner.setup.flags, planner.on_gpu, planner.config().slots)
+        batching = batching_of(planner.setup.facts.name, planner.flags, planner.on_gpu, planner.config().slots)
         batching = replace(batching, most_running=max(1, int(batching.most_running * share + 1e-9)))
         return Scheduler(planner.empty_cache(share), batching)
 

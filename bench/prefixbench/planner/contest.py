@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from random import Random
 
 from prefixbench.config.load import LoadConfig
 from prefixbench.core.event_loop import VirtualLoop, run_loop
@@ -13,15 +14,22 @@ from prefixbench.simulator.replica import Replica
 from prefixbench.simulator.routing import Router
 from prefixbench.simulator.scheduler import Job, Scheduler
 
+LONGEST_RANDOM_PAUSE_S = 10  # untimed steps take next to no time, so only the order follows from it
+
+
+@dataclass
+class Tally:
+    """The tokens of one conversation without its first turn, which misses however much room there is."""
+
+    later_prompt_tokens: int = 0
+    later_missed_tokens: int = 0
+
 
 @dataclass
 class Outcome:
-    conversations: int
+    conversations: dict[int, Tally]
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    # The same without first turns, which miss however much room there is.
-    later_prompt_tokens: int = 0
-    later_cached_tokens: int = 0
     ttfts_s: list[float] = field(default_factory=list)
 
     @property
@@ -31,15 +39,16 @@ class Outcome:
     @property
     def uncached_tokens(self) -> float:
         """Gives the mean for one conversation."""
-        return (self.prompt_tokens - self.cached_tokens) / self.conversations
+        return (self.prompt_tokens - self.cached_tokens) / len(self.conversations)
 
-    def count(self, step: Step, job: Job, sent_at_s: float) -> None:
+    def count(self, number: int, step: Step, job: Job, sent_at_s: float) -> None:
         cached_tokens = job.cached_tokens or 0
         self.prompt_tokens += len(job.prompt)
         self.cached_tokens += cached_tokens
         if step.turn:
-            self.later_prompt_tokens += len(job.prompt)
-            self.later_cached_tokens += cached_tokens
+            tally = self.conversations[number]
+            tally.later_prompt_tokens += len(job.prompt)
+            tally.later_missed_tokens += len(job.prompt) - cached_tokens
         self.ttfts_s.append((job.first_token_at_s or 0.0) - sent_at_s)
 
 
@@ -49,26 +58,32 @@ def compete(
     schedulers: Sequence[Scheduler],
     routing: str,
     costs: Costs,
+    is_unordered: bool = False,
 ) -> Outcome:
-    """Each of `load.concurrency` agents begins the next conversation when its last has ended, as in `run`."""
-    outcome = Outcome(len(conversations))
+    """Each of `load.concurrency` agents begins the next conversation when its last has ended, as in `run`.
+
+    `is_unordered` puts seeded random pauses before all turns, in place of the load's.
+    """
+    outcome = Outcome({number: Tally() for number in range(len(conversations))})
 
     async def play_all() -> None:
         replicas = [Replica(scheduler, costs) for scheduler in schedulers]
         router, clock = Router(replicas, routing), asyncio.get_running_loop().time
-        turn_lock = asyncio.Lock() if load.one_at_a_time else nullcontext()
+        turn_lock = asyncio.Lock() if load.one_at_a_time and not is_unordered else nullcontext()
 
         async def agent(slot: int | None, unplayed: Iterator[int]) -> None:
             for number in unplayed:
-                prompt, turn = "", 0
+                prompt, turn, chance = "", None, Random(number)
                 for step in conversations[number]:
-                    if step.turn != turn and load.pause(step.pause_s):
+                    if is_unordered and step.turn != turn:
+                        await asyncio.sleep(chance.uniform(0, LONGEST_RANDOM_PAUSE_S))
+                    elif step.turn and step.turn != turn and load.pause(step.pause_s):
                         await asyncio.sleep(load.pause(step.pause_s))
                     prompt, turn = prompt[: step.kept_tokens] + step.added, step.turn
                     async with turn_lock:
                         job, sent_at_s = Job(prompt, step.output, slot), clock()
                         await replicas[router.choose(str(number), prompt)].serve(job)
-                    outcome.count(step, job, sent_at_s)
+                    outcome.count(number, step, job, sent_at_s)
 
         unplayed = iter(range(len(conversations)))
         slots = [slot if load.pin_slots else None for slot in range(load.concurrency or 1)]

@@ -64,17 +64,6 @@ def _is_config(source: str | Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") or (not path.exists() and str(source) in shipped_configs())
 
 
-def load_of(given: LoadConfig, is_timed: bool) -> LoadConfig:
-    """Without times, nothing tells how requests and pauses overlap. Agents then take turns, which hurts most."""
-    takes_turns = given.one_at_a_time if "one_at_a_time" in given.model_fields_set else not is_timed
-    pause_s = given.pause_s
-    if pause_s is None and is_timed:
-        pause_s = "scripted"
-    if takes_turns:
-        pause_s = None
-    return LoadConfig(one_at_a_time=takes_turns, pause_s=pause_s, pin_slots=given.pin_slots, speedup=given.speedup)
-
-
 def agents_of(arm: Arm, setup_of: Callable[[ServerConfig], Setup], note: Note) -> tuple[Agents, int]:
     """Gives enough conversations for the largest contest, and the context that they need."""
     setup = setup_of(arm.server)

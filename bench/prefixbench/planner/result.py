@@ -10,6 +10,8 @@ class Point:
     agents: int
     cached_pct: float
     uncached_tokens: int  # in one conversation
+    lost_pct: float  # of the tokens of later turns: cached for one agent, and missed among these
+    unordered_cached_pct: float | None  # with random pauses, where the other figures are for agents that take turns
     is_scaled: bool  # fewer agents on a smaller server stood in for them
     mean_ttft_s: float | None = None  # only with a fit, and never where it is scaled
     p90_ttft_s: float | None = None
@@ -38,10 +40,12 @@ class Plan:
     engine: str
     model: str
     device: str
-    memory_gb: float
+    replicas: int
+    memory_gb: float  # of each
     host_memory_gb: float
     context_tokens: int
-    capacity_tokens: int
+    capacity_tokens: int  # of one replica
+    whole_conversations: int  # that fit all replicas at their longest, if they share nothing
     most_agents: int
     is_lower_bound: bool  # no more agents were tried
     command: str

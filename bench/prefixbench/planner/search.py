@@ -5,12 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from prefixbench.engines.planning import GIB, Choice
+from prefixbench.engines.planning import Choice
+from prefixbench.models.defaults import GIB
 from prefixbench.planner.agents import Agents
-from prefixbench.planner.candidate import Candidate
+from prefixbench.planner.candidate import Candidate, next_count
 from prefixbench.strategies import StrategySpec
 
 LEAST_GAIN = 0.02  # a smaller saving of prefill is not worth a flag
+ORDER_NOISE = 0.05  # by which one random order can favour either of two equal settings
+NEEDS_ORDER = "it loses when agents come in no fixed order"
 MOST_MEMORY_BYTES = 4096 * GIB
 MEMORY_PRECISION = 0.01
 # Each strategy, with the reason why it is never advised, if there is one.
@@ -37,9 +40,14 @@ def search(start: Candidate, agents: int | None, show: Callable[[str, float], No
         for choice in rivals:
             show(choice.name, len(trials) / len(choices))
             candidate = _changed(before, choice, start.agents)
-            trials.append(Trial(choice, candidate, before))
-            if candidate.most_agents and not choice.price and _is_better(candidate, best, agents):
-                best = candidate
+            trial = Trial(choice, candidate, before)
+            compared = agents or max(candidate.most_agents, best.most_agents)
+            if candidate.most_agents and not choice.price and _is_better(candidate, best, compared):
+                if _needs_order(candidate, best, compared):
+                    trial = replace(trial, choice=replace(choice, price=NEEDS_ORDER))
+                else:
+                    best = candidate
+            trials.append(trial)
         for index in range(first, len(trials)):
             if trials[index].candidate is best and best is not before:
                 trials[index] = replace(trials[index], is_taken=True)
@@ -72,12 +80,10 @@ def _changed(before: Candidate, choice: Choice, given: Agents) -> Candidate:
             return before
         return Candidate(before.ground, before.config, agents)
     config = before.config.model_copy(update={**choice.settings, "args": (*before.config.args, *choice.args)})
-    if config == before.config:
+    ground = replace(before.ground, load=before.ground.load.model_copy(update=choice.load))
+    if config == before.config and ground == before.ground:
         return before
-    changed = Candidate(before.ground, config, before.agents)
-    # It will hold about as many more agents as it has more room.
-    guess = round(before.most_agents * changed.fitting_agents / max(1, before.fitting_agents))
-    return Candidate(before.ground, config, before.agents, guess)
+    return Candidate(ground, config, before.agents, before)
 
 
 def _followed_by(first: StrategySpec, name: str) -> StrategySpec:
@@ -87,9 +93,16 @@ def _followed_by(first: StrategySpec, name: str) -> StrategySpec:
     return StrategySpec(f"{first.name}+{name}", f"{first.label}+{name}", (*first.parts, *second.parts))
 
 
-def _is_better(challenger: Candidate, best: Candidate, agents: int | None) -> bool:
-    """The one with less prefill wins: for `agents`, or else for as many as the larger of the two holds."""
-    compared = agents or max(challenger.most_agents, best.most_agents)
+def _needs_order(challenger: Candidate, best: Candidate, agents: int) -> bool:
+    """Tells whether the gain comes from agents that take strict turns, as real ones do not."""
+    if not challenger.load.one_at_a_time:
+        return False
+    uncached_tokens, before_tokens = (each.outcome(agents, True).uncached_tokens for each in (challenger, best))
+    return uncached_tokens > (1 + ORDER_NOISE) * before_tokens
+
+
+def _is_better(challenger: Candidate, best: Candidate, compared: int) -> bool:
+    """The one with less prefill for the `compared` number of agents wins, or else the one that holds more."""
     ratio = challenger.outcome(compared).uncached_tokens / best.outcome(compared).uncached_tokens
     if abs(ratio - 1) > LEAST_GAIN:
         return ratio < 1
@@ -120,5 +133,6 @@ def least_memory_gb(candidate: Candidate, is_enough: Callable[[Candidate], bool]
 
 def curve_points(most_agents: int, also: Sequence[int]) -> list[int]:
     """Gives the numbers of agents to draw: some below the collapse, those around it, and some far above."""
-    factors = (0.5, 1, 1.25, 1.5, 2)
-    return sorted({1, most_agents + 1, *also, *(math.ceil(most_agents * factor) for factor in factors)})
+    first_lost = next_count(most_agents)
+    around = (max(1, most_agents - 1), most_agents, first_lost, next_count(first_lost))
+    return sorted({1, *around, *also, *(math.ceil(most_agents * factor) for factor in (0.5, 1.5, 2))})

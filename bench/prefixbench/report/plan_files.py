@@ -24,6 +24,10 @@ def curve_figure(plan: Plan) -> Figure:
         if curve:
             agents, shares = [point.agents for point in curve], [point.cached_pct for point in curve]
             axes.plot(agents, shares, marker="o", color=colour, label=name)
+    unordered = {point.agents: point.unordered_cached_pct for point in plan.curve if point.unordered_cached_pct}
+    if unordered:
+        label = "advised, in random order"
+        axes.plot(list(unordered), list(unordered.values()), linestyle="--", color=PALETTE[0], label=label)
     axes.axvline(plan.most_agents, color=PALETTE[1], linestyle=":", label=f"most agents: {plan.most_agents:,}")
     axes.set(xlabel="Agents at work", ylim=(0, 100))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -13,26 +13,52 @@ NOTHING = "–"
 
 def headline(plan: Plan) -> str:
     holds = ("at least " if plan.is_lower_bound else "") + several(plan.most_agents, "agent")
-    return f"Simulated: {plan.memory_gb:g} GB hold {holds} of {plan.model} on {plan.engine}."
+    memory = f"{plan.replicas} × {plan.memory_gb:g} GB" if plan.replicas > 1 else f"{plan.memory_gb:g} GB"
+    is_tuned = plan.agents and not plan.candidates[0].is_advised
+    tuned = f"with the best settings for {plan.agents:,}, " if is_tuned else ""
+    return f"Simulated: {tuned}{memory} hold {holds} of {plan.model} on {plan.engine}."
 
 
 def details(plan: Plan) -> list[str]:
-    sentences = [f"The cache holds {plan.capacity_tokens:,} tokens, with a context of {plan.context_tokens:,}."]
-    advised = [option.name for option in plan.candidates[1:] if option.is_advised]
+    tokens = f"{plan.replicas} × {plan.capacity_tokens:,}" if plan.replicas > 1 else f"{plan.capacity_tokens:,}"
+    sentences = [
+        f"The cache holds {tokens} tokens, which is {several(plan.whole_conversations, 'whole conversation')}. "
+        f"The context is {plan.context_tokens:,} tokens."
+    ]
+    if plan.whole_conversations < plan.most_agents:
+        sentences.append(
+            "More agents than that fit where they share a prefix, are seldom all at their longest, "
+            "or keep their tokens in host memory between turns."
+        )
+    start, *changes = plan.candidates
+    advised = [_name(option) for option in changes if option.is_advised]
     if advised:
-        start_agents = several(plan.candidates[0].most_agents, "agent")
-        sentences.append(f"The advice is: {'; '.join(advised)}. Without it, the server holds {start_agents}.")
+        sentences.append(
+            f"The advice is: {'; '.join(advised)}. Without it, the server holds {several(start.most_agents, 'agent')}, "
+            f"and {several(plan.compared_agents, 'agent')} get {start.cached_pct:.1f}% of their prompts from the cache."
+        )
+    most = next(point for point in plan.curve if point.agents == plan.most_agents)
+    if most.unordered_cached_pct is not None and most.cached_pct - most.unordered_cached_pct > 100 * COLLAPSE_SHARE:
+        sentences.append(
+            f"Leave a margin: the cached share of {several(plan.most_agents, 'agent')} falls from "
+            f"{most.cached_pct:.1f}% to {most.unordered_cached_pct:.1f}% if they come in random order and not in turn."
+        )
     if plan.strategy:
         sentences.append(f"Put `prefixbench proxy --strategy {plan.strategy}` before the server.")
     if plan.agents:
         asked = f"{several(plan.agents, 'agent')} {'fit' if plan.holds_agents else 'do not fit'}"
-        least = f"{plan.least_memory_gb:g} GB" if plan.least_memory_gb else "more than any card has"
-        sentences.append(f"{asked}. With these settings, the least memory for them is {least}.")
+        if plan.least_memory_gb:
+            sentences.append(f"{asked}. The least memory for them is {plan.least_memory_gb:g} GB.")
+        else:
+            sentences.append(f"{asked}, and more memory on the card would not help with these settings.")
     return sentences
 
 
 def curve_table(plan: Plan) -> Table:
-    header = ["Agents", "Cached", "Uncached tokens\nper conversation"]
+    header = ["Agents", "Cached", "Lost", "Uncached tokens\nper conversation"]
+    takes_turns = plan.curve[0].unordered_cached_pct is not None
+    if takes_turns:
+        header.append("Cached, in\nrandom order")
     if plan.ttft_error is not None:
         header += ["Mean\nTTFT", "90th\npercentile"]
     rows = []
@@ -40,14 +66,22 @@ def curve_table(plan: Plan) -> Table:
         row = [
             f"{'~' if point.is_scaled else ''}{point.agents:,}",
             f"{point.cached_pct:.1f}%",
+            f"{point.lost_pct:.1f}%",
             f"{point.uncached_tokens:,}",
         ]
+        if takes_turns:
+            row.append(f"{point.unordered_cached_pct:.1f}%")
         if plan.ttft_error is not None:
             row += [
                 NOTHING if time_s is None else f"{time_s:.3g} s" for time_s in (point.mean_ttft_s, point.p90_ttft_s)
             ]
         rows.append(row)
-    caption = f"Reuse has collapsed once agents lose {COLLAPSE_SHARE:.0%} of their prompts to each other."
+    caption = (
+        "Lost: the share of the prompts after the first turn that is cached for a lone agent, and missed here. "
+        f"Above {COLLAPSE_SHARE:.0%}, reuse has collapsed."
+    )
+    if takes_turns:
+        caption += " Agents take turns, except in the column for a random order."
     if any(point.is_scaled for point in plan.curve):
         caption += " ~: fewer agents on a smaller server stood in for them."
     return Table("With the advised settings", header, rows, caption, text_columns=())
@@ -64,8 +98,12 @@ def options_table(plan: Plan) -> Table:
     )
 
 
+def _name(option: Option) -> str:
+    return f"the strategy {option.name}" if option.topic == "strategy" else option.name
+
+
 def _option_row(option: Option) -> list[str]:
-    name = f"strategy {option.name}" if option.topic == "strategy" else option.name
+    name = _name(option)
     if option.cached_pct is None:
         return [name, f"{option.capacity_tokens:,}", "0", NOTHING, NOTHING, NOTHING, "does not fit"]
     advice = "advised" if option.is_advised else ""

@@ -83,15 +83,15 @@ def _local_runner(mode: Mode) -> Callable[[Group, Store], None]:
     if not mode.simulated:
         return lambda group, store: run_loop(run_server(group, live_testbed, store.folder, store, not mode.watch))
     from prefixbench.runner.simulated import simulated_testbed
+    from prefixbench.simulator.prompts import SharedPrompts
 
     timing = None
     if mode.fit:
         from prefixbench.simulator.timing import fit
 
         timing = fit(mode.fit)
-    return lambda group, store: run_loop(
-        run_server(group, partial(simulated_testbed, timing), store.folder, store), VirtualLoop
-    )
+    opener = partial(simulated_testbed, timing, SharedPrompts())
+    return lambda group, store: run_loop(run_server(group, opener, store.folder, store), VirtualLoop)
 
 
 def _groups(servers: Servers, scripts: Scripts, repeats: int, store: Store) -> list[Group]:

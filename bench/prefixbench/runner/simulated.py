@@ -21,6 +21,7 @@ from prefixbench.runner.arm_pass import Pass
 from prefixbench.runner.experiment import Arm
 from prefixbench.runner.rehearsal import Rehearsal
 from prefixbench.runner.testbed import Testbed, write_ledger
+from prefixbench.simulator.prompts import SharedPrompts
 from prefixbench.simulator.server import SimulatedServer
 
 if TYPE_CHECKING:
@@ -28,24 +29,26 @@ if TYPE_CHECKING:
 
 
 @asynccontextmanager
-async def simulated_testbed(timing: "Timing | None", config: ServerConfig, log: Path) -> AsyncIterator[Testbed]:
-    yield Simulated(config, timing)
+async def simulated_testbed(
+    timing: "Timing | None", shared: SharedPrompts, config: ServerConfig, log: Path
+) -> AsyncIterator[Testbed]:
+    yield Simulated(config, timing, shared)
 
 
 class Simulated:
     """A simulated server as the core loop sees it."""
 
-    def __init__(self, config: ServerConfig, timing: "Timing | None") -> None:
+    def __init__(self, config: ServerConfig, timing: "Timing | None", shared: SharedPrompts) -> None:
         if config.url:
             raise UserError("simulate takes no url: name the engine and the model.")
         setup = Setup(config.model_copy(update={"model": config.model or default_model(False, config.device)}))
         setup.check()
-        self._server, self._is_timed = SimulatedServer(setup, timing), timing is not None
-        self._prompter, self._has_summaries = self._server.prompter, False
+        self._prompts, self._has_summaries = shared.of(setup), False
+        self._server, self._is_timed = SimulatedServer(setup, timing, self._prompts), timing is not None
         self.context, self.slots = self._server.context, self._server.slots
 
     async def count_tokens(self, request: Request) -> int:
-        return self._prompter.count(request)
+        return len(self._prompts.of(request))
 
     async def require_possible(self, arm: Arm, rehearsal: Rehearsal) -> None:
         if arm.scripted_summary_tokens is None and rehearsal.asks_model:
@@ -53,7 +56,7 @@ class Simulated:
         self._has_summaries |= rehearsal.asks_model
         for request in rehearsal.longest:
             extra_tokens = request.max_tokens + self._server.setup.facts.output_margin_tokens
-            require_room(arm.name, self._prompter.count(request) + extra_tokens, self.context)
+            require_room(arm.name, len(self._prompts.of(request)) + extra_tokens, self.context)
 
     def describe(self) -> ServerDescription:
         description = self._server.describe()
@@ -82,4 +85,5 @@ class Simulated:
     async def finish(self, arm_pass: Pass) -> None:
         arm_pass.result.duration_s = round(arm_pass.elapsed_s, 6) if self._is_timed else None
         if arm_pass.arm.ledger:
-            await write_ledger(partial(Ledger, cache_facts(self.describe()), self._prompter), arm_pass)
+            facts, prompts = cache_facts(self.describe()), self._prompts
+            await write_ledger(partial(Ledger, facts, prompts.prompter, prompts.of_all), arm_pass)

@@ -3,7 +3,6 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from prefixbench.core.errors import UserError
 from prefixbench.core.prefix import Tokens
 from prefixbench.core.requests import Reply, Request, Route
 from prefixbench.engines.description import describe_own
@@ -11,9 +10,9 @@ from prefixbench.engines.parts import modeller_of
 from prefixbench.engines.resolved import Resolved
 from prefixbench.engines.scheduling import batching_of
 from prefixbench.engines.setup import Setup
-from prefixbench.models.reply_tokens import ReplyTokeniser
 from prefixbench.results.meta import ServerDescription
 from prefixbench.simulator.costs import UNTIMED
+from prefixbench.simulator.prompts import Prompts
 from prefixbench.simulator.replica import Replica
 from prefixbench.simulator.routing import Router
 from prefixbench.simulator.scheduler import UNKNOWN_TOKEN, Job, Scheduler
@@ -29,10 +28,8 @@ class SimulatedServer:
 
     may_truncate = False
 
-    def __init__(self, setup: Setup, timing: "Timing | None") -> None:
-        if setup.prompter is None:
-            raise UserError(f"{setup.model.name} has no chat template or no known tokenizer: name the original model.")
-        self.setup, self.prompter, self._timing = setup, setup.prompter, timing
+    def __init__(self, setup: Setup, timing: "Timing | None", prompts: Prompts) -> None:
+        self.setup, self._prompts, self._timing = setup, prompts, timing
         self._modeller = modeller_of(setup)
         self._modelled = self._modeller.empty_cache()
         self.context, self.slots = setup.context, self._modelled.slots
@@ -41,7 +38,6 @@ class SimulatedServer:
             setup.facts.name, setup.flags, setup.device == "cuda", self.slots or setup.config.slots
         )
         self._least_output_tokens = self._modeller.least_output_tokens
-        self._replies = ReplyTokeniser(self._tokens)
 
     def describe(self) -> ServerDescription:
         modelled = self._modelled
@@ -72,14 +68,11 @@ class SimulatedServer:
         self._replicas = [Replica(Scheduler(cache, self._batching), costs) for cache in caches]
         self._router = Router(self._replicas, routing)
 
-    async def _tokens(self, request: Request) -> Tokens:
-        return self.prompter.tokens([request])[0]
-
     async def send(self, request: Request, route: Route) -> Reply:
         caching, timing = self.setup.config.caching, self._timing
         sent_at_s = asyncio.get_running_loop().time()
-        prompt = await self._tokens(request)
-        script = await self._replies.tokens(route.script, request.options) if route.script and caching else None
+        prompt = self._prompts.of(request)
+        script = await self._prompts.replies.tokens(route.script, request.options) if route.script and caching else None
         output = UNKNOWN_TOKEN * (max(request.max_tokens, self._least_output_tokens) - 1)
         job = Job(prompt, output, route.slot, reuse=caching and request.cache != "bypass")
         if timing and timing.knows_decoding:

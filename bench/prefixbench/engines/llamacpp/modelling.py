@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from prefixbench.caches import rules
-from prefixbench.caches.checkpoints import VALUE_BYTES, Checkpoints
+from prefixbench.caches.checkpoints import Checkpoints, saved_token_bytes
 from prefixbench.caches.slots import Slots
 from prefixbench.core.prefix import Tokens
 from prefixbench.engines.llamacpp import aborts, settings
@@ -46,7 +46,7 @@ def llamacpp_cache(
     shape: ModelShape, flags: UserFlags, version: str | None, slots: int, host_cache_mib: int, user_mark: Tokens = ""
 ) -> Modelled:
     """A negative `host_cache_mib` sets no limit. `user_mark` is the tokens that start a user's message."""
-    host_tokens = (host_cache_mib << 20) // shape.kv_bytes_per_token(VALUE_BYTES)
+    host_tokens = (host_cache_mib << 20) // saved_token_bytes(shape)
     if host_cache_mib < 0:
         host_tokens = UNLIMITED_TOKENS
     similarity = flags.number("--slot-prompt-similarity", "-sps")

@@ -5,32 +5,22 @@ from functools import cached_property
 
 from prefixbench.caches import rules
 from prefixbench.caches.base import CacheModel
-from prefixbench.caches.checkpoints import BUFFER_PADDING_TOKENS, VALUE_BYTES, Checkpoints
+from prefixbench.caches.checkpoints import BUFFER_PADDING_TOKENS, Checkpoints
 from prefixbench.config.server import ServerConfig
 from prefixbench.core.errors import unknown
 from prefixbench.engines.command import flags
 from prefixbench.engines.llamacpp import settings
+from prefixbench.engines.llamacpp.launching import WORKING_BYTES
 from prefixbench.engines.llamacpp.modelling import llamacpp_cache
+from prefixbench.engines.memory import GGUF_BITS, gguf_weight_bytes, sequence_bytes
 from prefixbench.engines.modelling import Modelled
-from prefixbench.engines.planning import CHANGES_ANSWERS, GIB, VISIBLE_SHARE, Choice, Planner, parameters, stored_shape
+from prefixbench.engines.planning import CHANGES_ANSWERS, VISIBLE_SHARE, Choice, Planner, parameters, stored_shape
+from prefixbench.models.defaults import GIB
 from prefixbench.models.shape import Kind, ModelShape
 from prefixbench.models.user_mark import user_mark
 
 MIB = 2**20
 MOST_SLOTS = 256
-OVERHEAD_BYTES = GIB  # on an accelerator, for its compute buffers and its driver
-# For each value, with the scales of its block.
-TYPE_BITS = {
-    "f32": 32,
-    "f16": 16,
-    "bf16": 16,
-    "q8_0": 8.5,
-    "q5_1": 6,
-    "q5_0": 5.5,
-    "q4_1": 5,
-    "q4_0": 4.5,
-    "iq4_nl": 4.5,
-}
 KEY_FLAGS, VALUE_FLAGS = ("--cache-type-k", "-ctk"), ("--cache-type-v", "-ctv")
 SIMILARITY_FLAGS, HOST_FLAGS = ("--slot-prompt-similarity", "-sps"), ("--cache-ram", "-cram")
 CLOSE_CHECKPOINT_TOKENS = 2048
@@ -48,19 +38,19 @@ class LlamaCppPlanner(Planner):
         bits = 0.0
         for names in (KEY_FLAGS, VALUE_FLAGS):
             name = self.setup.flags.value(*names) or "f16"
-            if name not in TYPE_BITS:
-                raise unknown(f"value of {names[0]}", name, TYPE_BITS)
-            bits += TYPE_BITS[name] / 2
+            if name not in GGUF_BITS:
+                raise unknown(f"value of {names[0]}", name, GGUF_BITS)
+            bits += GGUF_BITS[name] / 2
         return stored_shape(self.setup.model.shape, bits / 8)
 
     @cached_property
     def _cache_bytes(self) -> float:
         model, usable_bytes = self.setup.model, self.memory.device_bytes
         if self.setup.device != "cpu":
-            usable_bytes = usable_bytes * VISIBLE_SHARE - OVERHEAD_BYTES
+            usable_bytes = usable_bytes * VISIBLE_SHARE - WORKING_BYTES
         if model.is_gguf:
             return max(0, usable_bytes - model.gguf_file.size_bytes)
-        return max(0, usable_bytes - parameters(model) * TYPE_BITS[self.setup.config.quantization] / 8)
+        return max(0, usable_bytes - gguf_weight_bytes(parameters(model), self.setup.config.quantization))
 
     @property
     def _window_buffer_tokens(self) -> int:
@@ -72,9 +62,7 @@ class LlamaCppPlanner(Planner):
 
     @property
     def slot_bytes(self) -> int:
-        shape = self._shape
-        full_bytes = _padded(self.setup.context) * shape.full_bytes_per_token(VALUE_BYTES)
-        return full_bytes + self._window_buffer_tokens * shape.window_bytes_per_token(VALUE_BYTES) + shape.state_bytes
+        return sequence_bytes(self._shape, _padded(self.setup.context), self._window_buffer_tokens)
 
     @cached_property
     def _slots(self) -> int:
@@ -96,7 +84,7 @@ class LlamaCppPlanner(Planner):
         setup, slots = self.setup, max(1, int(self._slots * share + 1e-9))
         host_mib = self._host_mib if self._host_mib < 0 else int(self._host_mib * share)
         mark = user_mark(setup.prompter) if setup.prompter and setup.model.needs_checkpoints else ""
-        return llamacpp_cache(self._shape, setup.flags, setup.config.version, slots, host_mib, mark)
+        return llamacpp_cache(self._shape, setup.flags, self.version, slots, host_mib, mark)
 
     def empty_cache(self, share: float) -> CacheModel:
         return self._modelled(share).cache
@@ -126,33 +114,49 @@ class LlamaCppPlanner(Planner):
         setup, found = self.setup, []
         if self._shape.kind is Kind.WINDOW and not setup.flags.has("--swa-full"):
             found.append(Choice("saved states", "keep whole windows", ("--swa-full",)))
-        spacing_flags = rules.llamacpp_rules(setup.config.version).spacing_flags
+        spacing_flags = rules.llamacpp_rules(self.version).spacing_flags
         if self._shape.kind is not Kind.PLAIN and not setup.flags.has(*spacing_flags, "--ctx-checkpoints"):
             closer = (spacing_flags[0], str(CLOSE_CHECKPOINT_TOKENS))
             found.append(Choice("saved states", "closer checkpoints", closer))
             found.append(Choice("saved states", "4 checkpoints a slot", ("--ctx-checkpoints", "4")))
         if not setup.flags.has(*SIMILARITY_FLAGS):
-            for share in (0.5, 0.75):
-                name = f"reuse a slot only if {share:.0%} of the prompt matches"
+            for share in (0.5, 0.75, 0.9):
+                name = f"reuse a slot from a {share:.0%} match"
                 found.append(Choice("choice of slot", name, (SIMILARITY_FLAGS[0], str(share))))
             found.append(Choice("choice of slot", "always take the oldest slot", (SIMILARITY_FLAGS[0], "0")))
         if not setup.config.slots and self._slots > 1:
             half = self._slots // 2
             found.append(Choice("slots", f"half the slots ({half})", settings={"slots": half}))
-        if self._host_mib and setup.config.host_cache_mib is None and not setup.flags.has(*HOST_FLAGS):
-            found.append(Choice("host cache", "no host cache", settings={"host_cache_mib": 0}))
+        if self._slots > 1:
+            price = "the agent must send id_slot"
+            found.append(Choice("pinning", "a fixed slot for each agent", load={"pin_slots": True}, price=price))
+        if setup.config.host_cache_mib is None and not setup.flags.has(*HOST_FLAGS):
+            if self._host_mib:
+                found.append(Choice("host cache", "no host cache", settings={"host_cache_mib": 0}))
+            if self.on_gpu:
+                size_gib, price = self._larger_host_cache(self._cache_bytes)
+                larger = {"host_cache_mib": size_gib * GIB // MIB}
+                found.append(Choice("host cache", f"a host cache of {size_gib} GB", settings=larger, price=price))
         if not setup.flags.has(*KEY_FLAGS, *VALUE_FLAGS):
             smaller = (KEY_FLAGS[0], "q8_0", VALUE_FLAGS[0], "q8_0", "--flash-attn", "on")
             found.append(Choice("precision", "8-bit cache", smaller, price=CHANGES_ANSWERS))
         return found
 
     def notes(self) -> list[str]:
-        modelled, shape = self._modelled(1), self._shape
+        modelled = self._modelled(1)
         notes = modelled.notes()
+        if not self.setup.model.is_gguf:
+            notes.append(
+                f"MODEL-{self.setup.config.quantization}.gguf stands for the model's GGUF file. "
+                "Give --model that file or its repository, and the plan uses its true size."
+            )
+        if modelled.used and not self.setup.config.version:
+            notes.append("Older builds have other checkpoints and flags: name yours, as in --set server.version=b9222.")
         if modelled.used:
-            each_bytes = shape.state_bytes + self._window_buffer_tokens * shape.window_bytes_per_token(VALUE_BYTES)
+            each_bytes = sequence_bytes(self._shape, 0, self._window_buffer_tokens)
             checkpoints = self._slots * self.setup.flags.whole(Checkpoints.most, "--ctx-checkpoints")
-            notes.append(f"The slots' checkpoints take up to {checkpoints * each_bytes / GIB:.2g} GB more host memory.")
+            most_gib = checkpoints * each_bytes / GIB
+            notes.append(f"The slots' checkpoints can take up to {most_gib:,.1f} GB more of host memory.")
         return notes
 
 

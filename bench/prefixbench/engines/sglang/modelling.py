@@ -10,11 +10,12 @@ from prefixbench.caches.radix import Radix
 from prefixbench.caches.radix_states import States, Windows
 from prefixbench.core.errors import UserError
 from prefixbench.engines.modelling import UNLIMITED_TOKENS, Modelled, Modeller
-from prefixbench.engines.sglang import settings
+from prefixbench.engines.sglang import scheduling, settings
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models.shape import Kind, ModelShape
 
 LEAST_LOADED_TOKENS = 10  # from the host tier
+STATE_MEMORY_RATIO = 0.9  # of the states' pool to that of the tokens
 
 
 class SglangModeller(Modeller):
@@ -57,16 +58,14 @@ def sglang_cache(shape: ModelShape, flags: UserFlags, on_gpu: bool, capacity_tok
 
 
 def _sglang_states(shape: ModelShape, flags: UserFlags, on_gpu: bool, capacity_tokens: int) -> Windows | States | None:
-    chunk_tokens = flags.whole(8192 if on_gpu else 4096, "--chunked-prefill-size", least=-1)
-    if chunk_tokens <= 0:
-        chunk_tokens = UNLIMITED_TOKENS
+    chunk_tokens = scheduling.chunk_tokens(flags, on_gpu)
     if shape.kind is Kind.WINDOW and not flags.has("--disable-hybrid-swa-memory"):
         pool_ratio = flags.number("--swa-full-tokens-ratio") or Windows.pool_ratio
         return Windows(shape.window_tokens, chunk_tokens, pool_ratio)
     if shape.kind is not Kind.RECURRENT:
         return None
     strategy = flags.value("--mamba-radix-cache-strategy") or "auto"
-    memory_ratio = flags.number("--mamba-full-memory-ratio") or 0.9
+    memory_ratio = flags.number("--mamba-full-memory-ratio") or STATE_MEMORY_RATIO
     state_memory_bytes = memory_ratio * capacity_tokens * shape.kv_bytes_per_token(VALUE_BYTES)
     return States(
         exact_end=strategy == "no_buffer" or (strategy == "auto" and not on_gpu),

@@ -11,21 +11,20 @@ from prefixbench.core.ports import LOOPBACK
 from prefixbench.engines.command import flags
 from prefixbench.engines.planning import (
     CHANGES_ANSWERS,
-    GIB,
     VISIBLE_SHARE,
     Choice,
     Planner,
     loaded_weight_bytes,
     stored_shape,
 )
-from prefixbench.engines.sglang.modelling import sglang_cache
+from prefixbench.engines.sglang.launching import CUDA_CONTEXT_BYTES, USUAL_RESERVES_GIB, reasoning_parser, tool_parser
+from prefixbench.engines.sglang.modelling import STATE_MEMORY_RATIO, sglang_cache
 from prefixbench.engines.user_flags import UserFlags
+from prefixbench.models.defaults import GIB
 from prefixbench.models.shape import Kind, ModelShape
 
-MOST_MEMORY_SHARE = 0.84  # about what SGLang chooses on cards of 24 to 80 GB
-LEAST_RESERVED_BYTES = 3.75 * GIB  # what it leaves for activations and CUDA graphs on a small card
-CUDA_BYTES = GIB // 2  # in use before it measures the free memory
-STATE_MEMORY_RATIO = 0.9
+RESERVED_SHARE = 0.18  # of a card, for activations and CUDA graphs: about what SGLang leaves on 48 and on 80 GB
+SMALL_CHUNK_FLAGS = ("--chunked-prefill-size", "2048")  # with these, it needs only the reserve of its smallest cards
 CPU_VALUE_BYTES = 4
 SHARE_FLAG, HOST_FLAG, STATES_FLAG = "--mem-fraction-static", "--hicache-size", "--max-mamba-cache-size"
 WINDOW_RATIO_FLAG, STATE_RATIO_FLAG = "--swa-full-tokens-ratio", "--mamba-full-memory-ratio"
@@ -45,16 +44,29 @@ class SglangPlanner(Planner):
         return stored_shape(self.setup.model.shape, 1 if is_fp8 else self._value_bytes)
 
     @property
+    def _usual_reserve_gib(self) -> float:
+        card_gib = self.memory.device_bytes * VISIBLE_SHARE / GIB
+        return next(reserve_gib for below_gib, reserve_gib in USUAL_RESERVES_GIB if card_gib < below_gib)
+
+    @property
+    def _reserve_gib(self) -> float:
+        """By itself SGLang would keep a third of a 24 GB card, for prefill chunks larger than a cached agent needs."""
+        if self.setup.flags.has(SMALL_CHUNK_FLAGS[0]):
+            return self._usual_reserve_gib
+        least_gib, most_gib = USUAL_RESERVES_GIB[0][1], USUAL_RESERVES_GIB[-1][1]
+        return min(most_gib, max(least_gib, RESERVED_SHARE * self.memory.device_bytes / GIB))
+
+    @property
     def _memory_share(self) -> float:
-        unreserved = math.floor(100 * (1 - LEAST_RESERVED_BYTES / self.memory.device_bytes)) / 100
-        return self.setup.flags.number(SHARE_FLAG) or max(0.0, min(MOST_MEMORY_SHARE, unreserved))
+        unreserved = 1 - self._reserve_gib * GIB / (self.memory.device_bytes * VISIBLE_SHARE)
+        return self.setup.flags.number(SHARE_FLAG) or max(0.0, math.floor(1000 * unreserved) / 1000)
 
     @cached_property
     def _cache_bytes(self) -> float:
         usable_bytes = self.memory.device_bytes
         if self.on_gpu:
             cards = self.setup.flags.whole(1, "--tp-size", "--tensor-parallel-size", "--tp", least=1)
-            usable_bytes = cards * max(0, usable_bytes * VISIBLE_SHARE - CUDA_BYTES) * self._memory_share
+            usable_bytes = cards * max(0, usable_bytes * VISIBLE_SHARE - CUDA_CONTEXT_BYTES) * self._memory_share
         return max(0, usable_bytes - loaded_weight_bytes(self.setup.model, self._value_bytes))
 
     @property
@@ -71,13 +83,16 @@ class SglangPlanner(Planner):
 
     def empty_cache(self, share: float) -> CacheModel:
         host_gb = (self.setup.flags.number(HOST_FLAG) or 0) * share
-        scaled = UserFlags([*self.setup.config.args, HOST_FLAG, str(host_gb)])
+        scaled = UserFlags([*self.config().args, HOST_FLAG, str(host_gb)])
         return sglang_cache(self._shape, scaled, self.on_gpu, max(1, int(self.capacity_tokens * share))).cache
 
     def config(self) -> ServerConfig:
         if not self.on_gpu:
             return self.setup.config.model_copy(update={"cache_tokens": self.capacity_tokens})
-        return self._config_with([] if self.setup.flags.has(SHARE_FLAG) else [SHARE_FLAG, f"{self._memory_share:g}"])
+        if self.setup.flags.has(SHARE_FLAG):
+            return self.setup.config
+        chunk_flags = SMALL_CHUNK_FLAGS if self._reserve_gib < 0.95 * self._usual_reserve_gib else ()
+        return self._config_with([SHARE_FLAG, f"{self._memory_share:g}", *chunk_flags])
 
     def command(self, model: str) -> list[str]:
         config = self.config()
@@ -89,8 +104,8 @@ class SglangPlanner(Planner):
             max_total_tokens=config.cache_tokens,
             enable_cache_report=True,
             chat_template=self.setup.template_file,
-            tool_call_parser="auto",
-            reasoning_parser="auto",
+            tool_call_parser=tool_parser(self.setup.template),
+            reasoning_parser=reasoning_parser(self.setup.template),
             device=None if self.on_gpu else "cpu",
             dtype=None if self.on_gpu else "float32",
         )
@@ -104,10 +119,12 @@ class SglangPlanner(Planner):
         if kind is Kind.RECURRENT and not user_flags.has(STATE_RATIO_FLAG):
             found.append(Choice("saved states", "less memory for states", (STATE_RATIO_FLAG, "0.45")))
             found.append(Choice("saved states", "more memory for states", (STATE_RATIO_FLAG, "1.8")))
-        host_gb = int(self.memory.host_bytes / 1e9)  # SGLang counts whole, decimal gigabytes
-        # It does not start with a host pool that is smaller than the device's.
-        if self.on_gpu and host_gb * 1e9 > self._cache_bytes and not user_flags.has(HIERARCHY_FLAG):
-            found.append(Choice("host cache", "a cache in host memory", (HIERARCHY_FLAG, HOST_FLAG, str(host_gb))))
+        if self.on_gpu and not user_flags.has(HIERARCHY_FLAG):
+            for size_gib, price in ((self.memory.host_bytes / GIB, None), self._larger_host_cache(self._cache_bytes)):
+                size_gb = int(size_gib * GIB / 1e9)  # SGLang counts whole, decimal gigabytes
+                if size_gb * 1e9 > self._cache_bytes:  # it does not start with a host pool below the device's
+                    hierarchy = (HIERARCHY_FLAG, HOST_FLAG, str(size_gb))
+                    found.append(Choice("host cache", f"a host cache of {size_gib:g} GB", hierarchy, price=price))
         if self.on_gpu and not user_flags.has("--kv-cache-dtype"):
             found.append(Choice("precision", "8-bit cache", ("--kv-cache-dtype", "fp8_e4m3"), price=CHANGES_ANSWERS))
         return found

@@ -41,7 +41,7 @@ REASONING_PARSERS = (
 LEAST_VERSION = "0.32"
 USUAL_MEMORY_SHARE = 0.92  # of a card's whole memory; it does not start if less is free
 CUDA_CONTEXT_BYTES = int(0.6 * GIB)  # taken before it looks at what is free
-WORKING_BYTES = int(1.5 * GIB)  # activations and CUDA graphs, within its share
+WORKING_BYTES = int(1.15 * GIB)  # activations and the like, within its share, as Llama-3.1-8B took on an RTX 4090
 
 
 def reasoning_parser(template: str) -> str | None:
