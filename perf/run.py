@@ -6,6 +6,7 @@ from pathlib import Path
 
 import harness
 import peers
+import planning
 import proxy
 import scale
 import server_verdicts
@@ -15,6 +16,7 @@ from prefixbench.core import hardware
 
 PARTS = [peers.client, peers.explain, peers.curve]
 PARTS += [scale.start, scale.record, scale.strategies, scale.logs, scale.repeated_messages]
+PARTS += [planning.simulate, planning.plan, planning.fit]
 PARTS += [scale.load, scale.report, proxy.proxy_delay, proxy.proxy_load]
 PARTS += [templates.templates, templates.template_verdicts, timing_verdicts.timing_verdicts]
 PARTS += [server_verdicts.server_verdicts]

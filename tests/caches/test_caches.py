@@ -6,6 +6,7 @@ import pytest
 
 from prefixbench import UserError
 from prefixbench.caches import Blocks, Radix, Slots, rules
+from prefixbench.caches.window_buffer import WindowBuffer
 from prefixbench.core.prefix import as_tokens
 from prefixbench.engines.llamacpp.modelling import llamacpp_cache
 from prefixbench.engines.sglang.modelling import sglang_cache
@@ -155,3 +156,14 @@ def test_versions_choose_their_rules():
 def test_a_senseless_flag_is_refused():
     with pytest.raises(UserError, match="--ubatch-size"):
         llamacpp(WINDOW, "-ub", "0")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_decoding_fills_a_window_buffer_as_single_steps_do(seed):
+    rng, buffer, end = random.Random(seed), WindowBuffer.empty(20, 48), 0
+    for _ in range(60):
+        start = max(buffer.first, end - rng.randrange(15))
+        middle = start + rng.randrange(40)
+        buffer, end = buffer.cut(start).computed(start, middle, 16), middle + rng.randrange(70)
+        slow, buffer = buffer.computed(middle, end, 1), buffer.decoded(middle, end)
+        assert (buffer.cells.tolist(), buffer.head) == (slow.cells.tolist(), slow.head)

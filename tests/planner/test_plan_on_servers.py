@@ -50,7 +50,8 @@ def assert_curve_holds(plan, requests):
     later = {agents: cached_pct(by_agents[agents].query("turn > 0")) for agents in predicted}
     most_agents = max(agents for agents in later if later[agents] >= later[1] - 5)
     print(f"\nFIGURES {plan.command}\n  predicted {plan.most_agents} {predicted}\n  measured {most_agents} {measured}")
-    assert measured == pytest.approx(predicted, abs=2)
+    # Requests that are sent at once race each other, so their order differs from run to run.
+    assert measured == pytest.approx(predicted, abs=2 if plan.config["load"].get("one_at_a_time") else 5)
     assert abs(most_agents - plan.most_agents) <= 1
     assert most_agents < max(predicted)
 

@@ -1,5 +1,6 @@
 """The steps that every cache model offers."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -43,6 +44,10 @@ class CacheModel(ABC):
     @abstractmethod
     def release(self, match: Match) -> None:
         """Ends a request that finished or was preempted. What it inserted stays until it is evicted."""
+
+    def room_tokens(self, requests: int) -> float:
+        """Gives about how many more tokens each of so many running requests can hold."""
+        return math.inf
 
     def serve(self, prompt: Tokens, output: Tokens, slot: int | None = None, reuse: bool = True) -> Match:
         """Takes a lone request through all steps. `output` lacks the last generated token, which is never computed."""

@@ -107,6 +107,10 @@ class Blocks(CacheModel):
             for block in free_states[: -self.states.rules.recent_states]:
                 self._free.move_to_end(block, last=False)
 
+    def room_tokens(self, requests: int) -> float:
+        idle_blocks = self.capacity_tokens // self.block_tokens - self._busy_blocks
+        return idle_blocks // (self._full_cost + self._state_cost) // requests * self.block_tokens
+
     def _needed_states(self, hashes: list[Block], position: int) -> list[Block]:
         if not self.states:
             return []

@@ -52,3 +52,6 @@ class Offloaded(CacheModel):
 
     def release(self, match: Match) -> None:
         self.device.release(self._running.pop(match))
+
+    def room_tokens(self, requests: int) -> float:
+        return self.device.room_tokens(requests)

@@ -78,6 +78,9 @@ class Radix(CacheModel):
         self._move_hold(running, [])
         self._trim_saved()
 
+    def room_tokens(self, requests: int) -> float:
+        return (self.capacity_tokens - self._held_tokens - self._own_tokens) // requests
+
     def _move_hold(self, running: _Running, path: list[Node]) -> None:
         for node in running.last_held.path() if running.last_held else []:
             node.holders -= 1

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from prefixbench.core.errors import several
 from prefixbench.planner.candidate import COLLAPSE_SHARE
 from prefixbench.planner.result import Option, Plan
+from prefixbench.planner.search import NEEDS_ORDER
 from prefixbench.report.table import Table, plain, print_table, terminal
 
 NOTHING = "–"
+NOTABLE_GAIN = 1.25
 
 
 def headline(plan: Plan) -> str:
@@ -45,6 +47,11 @@ def details(plan: Plan) -> list[str]:
         )
     if plan.strategy:
         sentences.append(f"Put `prefixbench proxy --strategy {plan.strategy}` before the server.")
+    priced = [option for option in changes if option.price not in (None, NEEDS_ORDER)]
+    larger = [option for option in priced if option.most_agents > NOTABLE_GAIN * plan.most_agents]
+    if larger:
+        largest = max(larger, key=lambda option: option.most_agents)
+        sentences.append(f"With {_name(largest)} it would be {largest.most_agents:,} agents, but {largest.price}.")
     if plan.agents:
         asked = f"{several(plan.agents, 'agent')} {'fit' if plan.holds_agents else 'do not fit'}"
         if plan.least_memory_gb:

@@ -11,6 +11,7 @@ from prefixbench.simulator.costs import Work, attended_pairs
 
 UNKNOWN_TOKEN = chr(0xFFFFF)  # stands for generated text, which no later prompt repeats
 MOST_TOKENS_AHEAD = 1024  # steps that only decode are taken together, up to this many tokens in all
+LEAST_STEPS_AHEAD = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -136,7 +137,9 @@ class Scheduler:
         jobs = [running.job for running in self._running]
         if any(job.abandon for job in jobs):
             return 1
-        return min(max(1, MOST_TOKENS_AHEAD // len(jobs)), *(job.tokens_left for job in jobs))
+        # Room is taken for all the steps at once, which must not preempt a request long before its time.
+        roomy_steps = max(LEAST_STEPS_AHEAD, self.cache.room_tokens(len(jobs)))
+        return min(max(1, int(min(roomy_steps, MOST_TOKENS_AHEAD // len(jobs)))), *(job.tokens_left for job in jobs))
 
     def _decoding(self, steps: int) -> list[_Running]:
         """Gives the requests that have room to decode for some steps, after preempting as many as that takes."""

@@ -25,7 +25,7 @@ FOLDS = 4
 ROUNDS = 5
 REWEIGHTINGS = 12
 NOISE = 0.02  # smaller errors do not make a request count for more
-STEP_TERM, DECODE_TERM = 2, 5  # places in `Costs`
+READ_TERM, STEP_TERM, DECODE_TERM = 1, 2, 5  # places in `Costs`
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,8 @@ def fit_measurements(measured: Measurements) -> Timing:
         f"{max(timed.prompt_tokens or 0 for timed in usable):,} tokens. On held-out requests, TTFT is off by "
         f"{median:.0%} at the median and {high:.0%} at the 90th percentile. No other figure includes that error."
     )
+    if not _has_hits(measured):
+        note += " None of them was mostly cached, so the time of a hit is not known to that error."
     if not knows_decoding:
         note += " None of them timed decoding, so waits under load are too short."
     elif not measured.overlapping:
@@ -106,6 +108,10 @@ def _is_usable(timed: Timed) -> bool:
 
 def _usable(measured: Measurements) -> list[Timed]:
     return list(filter(_is_usable, _requests(measured)))
+
+
+def _has_hits(measured: Measurements) -> bool:
+    return any(2 * _computed_tokens(timed) < (timed.prompt_tokens or 0) for timed in _usable(measured))
 
 
 def _settled_rows(measured: Measurements, costs: Floats) -> _Rows:
@@ -168,6 +174,8 @@ def _rows(measured: Measurements, costs: Costs) -> _Rows:
     request = np.unique(request, return_inverse=True)[1].astype(float)
     if is_ttft.all():  # nothing then tells a step's cost from a request's
         terms[:, [STEP_TERM, DECODE_TERM]] = 0
+    if not _has_hits(measured):  # nothing then tells reading a token from computing it
+        terms[:, READ_TERM] = 0
     return _Rows(terms, seconds, request, is_ttft)
 
 

@@ -1,6 +1,7 @@
 """Say how many agents a card holds, and with which flags."""
 
 import json
+import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,7 +43,7 @@ def execute(args: Namespace) -> None:
     from prefixbench.core.console import say
     from prefixbench.planner.advice import make_plan
     from prefixbench.planner.question import config_of
-    from prefixbench.report.plan_files import CONFIG_FILE, FIGURE_FILE, write_plan
+    from prefixbench.report.plan_files import CONFIG_FILE, PAGE_FILE, write_plan
     from prefixbench.report.plan_tables import print_plan
     from prefixbench.runner.measure import new_folder
 
@@ -51,12 +52,11 @@ def execute(args: Namespace) -> None:
         return experiment_of(config_of(args.source), Namespace(**vars(args) | {"set": [*settings, *args.set]}))
 
     plan = make_plan(load, args.memory_gb, args.agents, args.host_memory_gb, args.fit)
-    if args.format == "html":
-        from prefixbench.report.plan_page import plan_page
-
-        print(plan_page(plan))
-    else:
+    if args.format != "html":
         print_plan(plan, args.format)
     folder = args.out or new_folder("plan")
     write_plan(plan, folder)
-    say(f"Figure: {folder / FIGURE_FILE}\nCheck it on the real server: prefixbench run {folder / CONFIG_FILE}")
+    if args.format == "html":
+        print((folder / PAGE_FILE).read_text(encoding="utf-8"))
+    config = shlex.quote(str(folder / CONFIG_FILE))
+    say(f"Page: {folder / PAGE_FILE}\nCheck it on the real server: prefixbench run {config}")

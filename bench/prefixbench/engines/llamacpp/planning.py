@@ -139,7 +139,7 @@ class LlamaCppPlanner(Planner):
                 found.append(Choice("host cache", f"a host cache of {size_gib} GB", settings=larger, price=price))
         if not setup.flags.has(*KEY_FLAGS, *VALUE_FLAGS):
             smaller = (KEY_FLAGS[0], "q8_0", VALUE_FLAGS[0], "q8_0", "--flash-attn", "on")
-            found.append(Choice("precision", "8-bit cache", smaller, price=CHANGES_ANSWERS))
+            found.append(Choice("precision", "an 8-bit cache", smaller, price=CHANGES_ANSWERS))
         return found
 
     def notes(self) -> list[str]:

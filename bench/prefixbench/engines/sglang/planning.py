@@ -126,7 +126,7 @@ class SglangPlanner(Planner):
                     hierarchy = (HIERARCHY_FLAG, HOST_FLAG, str(size_gb))
                     found.append(Choice("host cache", f"a host cache of {size_gib:g} GB", hierarchy, price=price))
         if self.on_gpu and not user_flags.has("--kv-cache-dtype"):
-            found.append(Choice("precision", "8-bit cache", ("--kv-cache-dtype", "fp8_e4m3"), price=CHANGES_ANSWERS))
+            found.append(Choice("precision", "an 8-bit cache", ("--kv-cache-dtype", "fp8_e4m3"), price=CHANGES_ANSWERS))
         return found
 
     def notes(self) -> list[str]:

@@ -132,7 +132,7 @@ class VllmPlanner(Planner):
                     offload = (OFFLOAD_FLAG, f"{size_gib:g}")
                     found.append(Choice("host cache", f"a host cache of {size_gib:g} GB", offload, price=price))
         if self.on_gpu and not user_flags.has("--kv-cache-dtype"):
-            found.append(Choice("precision", "8-bit cache", ("--kv-cache-dtype", "fp8"), price=CHANGES_ANSWERS))
+            found.append(Choice("precision", "an 8-bit cache", ("--kv-cache-dtype", "fp8"), price=CHANGES_ANSWERS))
         return found
 
     def notes(self) -> list[str]:
