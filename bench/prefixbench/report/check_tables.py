@@ -97,11 +97,10 @@ def _folder_row(check: TemplateCheck) -> list[str]:
 def print_check(check: Check) -> None:
     console, table = terminal(), table_of(check)
     console.print(plain(check_words.title(check), "bold"))
-    console.print(plain("\n".join(check_words.verdict(check))))
-    console.print()
     if isinstance(check, FolderCheck):
         console.width = max(console.width, 160)
     if table.rows:
         print_table(console, table)
     for line in (*findings(check), *check_words.notes(check)):
         console.print(plain(f"- {line}"))
+    console.print(plain("\n".join(check_words.verdict(check)).strip(), "bold"))

@@ -130,10 +130,10 @@ def print_plan(plan: Plan, form: str) -> None:
         print(plan_json(plan))
         return
     console = terminal()
-    console.print(plain(headline(plan), "bold"))
-    console.print(plain(" ".join(details(plan))))
-    console.print(plain(f"\n{plan.command}\n"), soft_wrap=True)
     print_table(console, curve_table(plan))
     print_table(console, options_table(plan))
     for note in plan.notes:
         console.print(plain(note, "dim"))
+    console.print(plain(f"\n{plan.command}\n"), soft_wrap=True)
+    console.print(plain(headline(plan), "bold"))
+    console.print(plain(" ".join(details(plan))))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from prefixbench.cli import options
 from prefixbench.cli.experiments import experiment_of
+from prefixbench.core.waiting import waiting
 
 if TYPE_CHECKING:
     from prefixbench.runner.experiment import Experiment
@@ -40,12 +41,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from prefixbench.core.console import say
-    from prefixbench.planner.advice import make_plan
-    from prefixbench.planner.question import config_of
-    from prefixbench.report.plan_files import CONFIG_FILE, PAGE_FILE, write_plan
-    from prefixbench.report.plan_tables import print_plan
-    from prefixbench.runner.measure import new_folder
+    with waiting("Getting ready to plan"):
+        from prefixbench.core.console import say
+        from prefixbench.planner.advice import make_plan
+        from prefixbench.planner.question import config_of
+        from prefixbench.report.plan_files import CONFIG_FILE, PAGE_FILE, write_plan
+        from prefixbench.report.plan_tables import print_plan
+        from prefixbench.runner.measure import new_folder
 
     def load(keys: dict[str, object]) -> "Experiment":
         settings = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
