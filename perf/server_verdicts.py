@@ -58,7 +58,7 @@ def _served(known: Known, work: Path) -> Iterator[list[str]]:
     """Gives the options with which `check` finds the server."""
     with ExitStack() as stack:
         if known.engine == "ollama":
-            yield ["--url", stack.enter_context(ollama(work, CPU_MODEL)), "--model", "with-tools"]
+            yield ["--url", stack.enter_context(ollama(work)), "--model", "with-tools"]
             return
         settings = {"model": "weightless", **known.settings}
         if known.template:

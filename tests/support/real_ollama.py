@@ -21,13 +21,13 @@ TEMPLATES = {"with-tools": "{{ range .Tools }}{{ . }}\n{{ end }}" + TURNS % CALL
 
 
 @contextlib.contextmanager
-def ollama(home, model="weightless"):
+def ollama(home):
     """Gives its URL."""
     address = f"{LOOPBACK}:{free_port()}"
     program = conda_prefix("ollama", "ollama * cpu*") / "bin" / "ollama"
     env = {"HOME": str(home), "PATH": os.defpath, "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     env["OLLAMA_CONTEXT_LENGTH"] = str(CONTEXT)
-    weights = find_model(model).gguf("q8_0")
+    weights = find_model("weightless").gguf("q8_0")
     with (
         (home / "log").open("w") as log,
         subprocess.Popen([program, "serve"], env=env, stderr=log, stdout=log) as server,
