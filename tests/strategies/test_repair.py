@@ -84,7 +84,8 @@ def test_healthy_traffic_is_the_object_that_was_given():
 def test_a_change_is_stated_in_the_newest_message(before, after, stated):
     reply, newest = after_change(before, after).added
     assert reply == NEXT[0]
-    assert text_of(newest).startswith("Ship it.\n\n[Update to the system prompt.")
+    assert text_of(newest).startswith("[Update to the system prompt.")
+    assert text_of(newest).endswith("\n[End of update.]\n\nShip it.")
     assert stated in text_of(newest)
 
 
@@ -118,7 +119,7 @@ def test_tools_keep_their_order_but_never_outlive_the_clients():
     assert client.send([*TALK, *NEXT], [WRITE, READ]).added == NEXT
     reworded = copy.deepcopy(READ)
     reworded["function"]["description"] += "\n- quiet"
-    assert text_of(client.send([*TALK, *NEXT * 2], [reworded, WRITE]).added[-1]).endswith("- quiet")
+    assert "\n- quiet\n" in text_of(client.send([*TALK, *NEXT * 2], [reworded, WRITE]).added[-1])
     assert client.send([*TALK, *NEXT * 3], [reworded]).is_unchanged
     assert client.send([*TALK, *NEXT * 4], [reworded, WRITE]).is_unchanged
 
@@ -168,7 +169,7 @@ def test_a_reply_goes_back_with_its_keys_as_the_model_wrote_them():
 def test_images_and_unknown_fields_pass_and_their_changes_are_not_hidden():
     picture = {"role": "user", "content": [IMAGE], "mine": 1}
     client = Client().send([prompt("Time: 1"), *TALK]).send([prompt("Time: 2"), *TALK, NEXT[0], picture])
-    assert client.added[-1]["content"][0] == IMAGE and client.added[-1]["mine"] == 1
+    assert client.added[-1]["content"][-1] == IMAGE and client.added[-1]["mine"] == 1
     for changed in (picture | {"mine": 2}, picture | {"content": []}):
         assert changed in copy.deepcopy(client).send([prompt("Time: 3"), *TALK, NEXT[0], changed, *NEXT]).sent.messages
 

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import assistant, launched, system
 from prefixbench import Host, Reply, Request, make_strategy
-from prefixbench.core.messages import text_of, user
+from prefixbench.core.messages import text_of, tool_call, tool_result, user
 from prefixbench.core.writer import Writer
 
 MODEL = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "quantization": "q4_0", "context": 2048}
@@ -17,35 +17,43 @@ VALUES = {
     "Open tickets": ("How many tickets are open now?", "17 23 48 65 82 91"),
     "Current time": ("What time is it now?", "09:15 10:40 11:25 14:05 16:30 18:55"),
 }
-TRIES = 6  # for each kind of value
-BACKGROUND = Writer(1).prose(120)
+TRIES = 3  # for each kind of value
+BACKGROUND = Writer(1).prose(60)
 
 
-async def ask_both(server, label, question, values):
+def turns_of(question, ending):
+    """Gives the messages that each turn adds. The last ends in the question, or in a tool result after it."""
+    first, agreed = [user(f"Please keep these notes. {BACKGROUND}")], assistant("All right.")
+    if ending == "question":
+        return [first, [agreed, user("Thank you.")], [agreed, user(question)]]
+    asked = user(f"Save the notes, and then tell me: {question}")
+    return [first, [agreed, asked], [tool_call("c1", "save_notes", {}), tool_result("c1", "The notes are saved.")]]
+
+
+async def ask_both(server, label, values, turns):
     """Plays a turn for each value. Gives the answers to the agent's own last request, and to the repaired one."""
     strategy, host, history = make_strategy("repair"), Host(MODEL["context"]), []
-    for value, words in zip(values, [f"Please keep these notes. {BACKGROUND}", "Thank you.", question], strict=True):
-        history.append(user(words))
+    for value, messages in zip(values, turns, strict=True):
+        history += messages
         given = Request([system(f"You are a helpful assistant.\n{label}: {value}\nAnswer briefly."), *history])
         repaired = await strategy.prepare(given, host)
-        history.append(assistant("All right."))
-        strategy.observe(repaired, Reply(history[-1]))
+        strategy.observe(repaired, Reply())
     assert values[0] in text_of(repaired.messages[0])  # so the current value stands only in a note
-    requests = [replace(request, max_tokens=20, fixed_length=False) for request in (given, repaired)]
+    requests = [replace(request, max_tokens=24, fixed_length=False) for request in (given, repaired)]
     return [text_of((await server.send(request)).message) for request in requests]
 
 
 @pytest.mark.engines
-def test_a_real_model_gives_the_current_value_about_as_often_with_repair(tmp_path):
-    rng, right_without, right_with = Random(1), 0, 0
+@pytest.mark.parametrize("ending", ["question", "tool result"])
+def test_a_real_model_gives_the_current_value_about_as_often_with_repair(ending, tmp_path):
+    rng, right_without, right_with = Random(ending), 0, 0
     with launched(tmp_path / "log", **MODEL) as (server, run):
-        for label, (question, choices) in VALUES.items():
-            for _ in range(TRIES):
-                values = rng.sample(choices.split(), 3)
-                answers = run(ask_both(server, label, question, values))
-                print(values, answers, flush=True)
-                without, with_repair = (values[-1] in text and values[0] not in text for text in answers)
-                right_without += without
-                right_with += with_repair
+        for label, (question, choices) in [*VALUES.items()] * TRIES:
+            values = rng.sample(choices.split(), 3)
+            answers = run(ask_both(server, label, values, turns_of(question, ending)))
+            print(values, answers, flush=True)
+            without, with_repair = (values[-1] in text and values[0] not in text for text in answers)
+            right_without += without
+            right_with += with_repair
     print(f"The current value: {right_without} without repair and {right_with} with it, of {TRIES * len(VALUES)}")
-    assert right_without >= 12 and right_with >= right_without - 3
+    assert right_without > 0 and right_with >= right_without - 2

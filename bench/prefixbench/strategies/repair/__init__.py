@@ -1,4 +1,4 @@
-"""`repair`: makes each request extend a prompt that the server holds, and says what has changed at its end."""
+"""`repair`: makes each request extend a prompt that the server holds, and notes what has changed."""
 
 from collections import deque
 from dataclasses import dataclass, field, replace

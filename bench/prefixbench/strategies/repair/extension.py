@@ -62,8 +62,15 @@ def extended(held: Held, request: Request) -> Request | None:
         carriers = [index for index, message in enumerate(newer) if message["role"] != "assistant"]
         if not carriers:
             return None
-        newer[carriers[-1]] = with_text(newer[carriers[-1]], after="\n\n" + "\n".join(changes.statements))
+        newer[carriers[-1]] = _with_note(newer[carriers[-1]], "\n".join(changes.statements))
     return replace(request, messages=[*held.sent.messages, *newer], tools=held.sent.tools)
+
+
+def _with_note(message: Message, note: str) -> Message:
+    """A user's own words stay last: a model that reads the note last answers the note, and not the question."""
+    if message["role"] == "user":
+        return with_text(message, before=f"{note}\n[End of update.]\n\n")
+    return with_text(message, after=f"\n\n{note}")
 
 
 def _can_follow(held: Held, newer: list[Message], request: Request) -> bool:
