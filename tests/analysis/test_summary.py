@@ -7,7 +7,7 @@ import pytest
 
 import prefixbench
 from prefixbench import UserError
-from prefixbench.analysis.stats import joint_intervals, paired_ratio
+from prefixbench.analysis.stats import joint_intervals, paired_ratio, with_pooled_error
 from written_runs import written
 
 
@@ -41,8 +41,22 @@ def test_identical_arms_on_a_drifting_machine_are_seldom_called_different(arms):
         drift = rng.normal(0, 0.05, 5 * arms).cumsum().reshape(5, arms)
         waits = np.exp(rng.permuted(drift, axis=1) + rng.normal(0, 0.05, (5, arms))) * rng.uniform(1, 2, (5, 1))
         ratios = [paired_ratio(pd.Series(waits[:, arm]), pd.Series(waits[:, 0])) for arm in range(1, arms)]
-        called += any(not interval.low <= 1 <= interval.high for interval in joint_intervals(ratios))
+        called += any(not each.low <= 1 <= each.high for each in joint_intervals(with_pooled_error(ratios)))
     assert called <= 300 * 0.07
+
+
+def test_many_arms_share_their_noise_but_a_noisy_one_keeps_its_own():
+    rng, found, recommended = np.random.default_rng(1), 0, 0
+    for _ in range(100):
+        waits = np.exp(rng.normal(0, 0.05, (4, 10)))
+        slower, noisy = waits * [*[1] * 9, 1.2], waits ** [*[1] * 9, 5]
+        intervals = []
+        for table in (slower, noisy):
+            ratios = [paired_ratio(pd.Series(table[:, arm]), pd.Series(table[:, 0])) for arm in range(1, 10)]
+            intervals.append(joint_intervals(with_pooled_error(ratios)))
+        found += intervals[0][-1].low > 1
+        recommended += any(each.high < 1 for each in intervals[1])
+    assert found >= 80 and recommended <= 5
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(0.8, "no clear difference"), (0.3, "faster")])

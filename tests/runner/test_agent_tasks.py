@@ -81,7 +81,8 @@ def test_a_task_that_needs_a_dropped_detail_fails_and_the_report_shows_it(model,
     assert "Follow the note" not in (tmp_path / "run" / "run.json").read_text()
     assert "history_dropped" in {row["cause"] for row in explain(tmp_path / "run").requests}
     printed = " ".join(cli("report", "run").stdout.split())
-    assert "solves fewer tasks" in printed
+    assert "solves fewer tasks" in printed and " 1/2 " in printed
+    assert "With sliding_window, the agent solves only 1 of 2 tasks, against 2 with" in printed
 
 
 def test_an_agent_past_its_limit_is_stopped_with_all_that_it_started(model, tmp_path):

@@ -91,8 +91,9 @@ def with_pooled_error(ratios: Sequence[Ratio]) -> list[Ratio]:
     correction = 1 + (arms + 1) / (3 * arms * (units - 1))
     if chdtrc(arms - 1, unlikeness / correction) < ERROR_RATE:  # Bartlett's test
         return list(ratios)
-    log_error = math.sqrt(2 * variances.sum() / (arms - 1) / units)
-    return [replace(ratio, log_error=log_error, degrees=(arms - 1) * (units - 1)) for ratio in ratios]
+    common_error, degrees = math.sqrt(2 * variances.sum() / (arms - 1) / units), (arms - 1) * (units - 1)
+    # With few units, that test can miss one noisy arm. So no arm gets less error than it showed by itself.
+    return [replace(each, log_error=max(common_error, each.log_error or 0), degrees=degrees) for each in ratios]
 
 
 def joint_intervals(ratios: Sequence[Ratio | None]) -> list[Interval | None]:

@@ -10,7 +10,7 @@ class Verdict(StrEnum):
     FEWER_TOKENS = "fewer tokens"
     MORE_TOKENS = "more tokens"
     SAME_TOKENS = "same tokens"
-    SOLVES_FEWER = "solves fewer tasks"
+    SOLVES_FEWER = "solves fewer tasks"  # which no saving of time or tokens makes up for
     UNCLEAR = "no clear difference"
     NEVER_ACTED = "never acted"
     # The rest say why there is no comparison.
@@ -31,5 +31,5 @@ class Verdict(StrEnum):
 
 
 BETTER = (Verdict.FASTER, Verdict.FEWER_TOKENS)
-WORSE = (Verdict.SLOWER, Verdict.MORE_TOKENS, Verdict.SOLVES_FEWER)
+WORSE = (Verdict.SLOWER, Verdict.MORE_TOKENS)
 COMPARED = (*BETTER, *WORSE, Verdict.SAME_TOKENS, Verdict.UNCLEAR)

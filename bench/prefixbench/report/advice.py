@@ -9,6 +9,7 @@ from prefixbench.report.measure import Measure
 from prefixbench.report.phrases import capitalised, listed
 from prefixbench.report.setting_advice import reuse_holds, setting_advice
 from prefixbench.report.strategy_advice import as_baseline, strategy_advice, subject, where
+from prefixbench.report.task_advice import task_advice
 from prefixbench.results.meta import ServerDescription
 
 WHY_NOT_COMPARED = {
@@ -30,7 +31,8 @@ def answer(case: Case) -> list[str]:
     left_out = _left_out(case)
     if not findings and any(not arm.is_ok for arm in case.arms):
         undecided, left_out = left_out, undecided  # "no difference" must not be the headline while an arm is absent
-    return [*_cache_warning(case), *findings, *_older_rules(case), *undecided, *left_out, *_token_findings(case)]
+    first = [*_cache_warning(case), *task_advice(case)]
+    return [*first, *findings, *_older_rules(case), *undecided, *left_out, *_token_findings(case)]
 
 
 def _cache_is_off(server: ServerDescription) -> bool:
@@ -100,7 +102,7 @@ def _left_out(case: Case) -> list[str]:
     """No arm may pass for harmless because it was not compared."""
     by_reason: dict[Verdict, list[ArmSummary]] = {}
     for arm in case.rivals:
-        if case.verdict(arm) not in COMPARED:
+        if case.verdict(arm) not in (*COMPARED, Verdict.SOLVES_FEWER):
             by_reason.setdefault(case.verdict(arm), []).append(arm)
     sentences = []
     for reason, arms in by_reason.items():
@@ -122,7 +124,7 @@ def _token_findings(case: Case) -> list[str]:
     if case.measure is not Measure.TIME:
         return []
     tokens = Measure.TOKENS
-    unseen = [arm for arm in case.rivals if case.verdict(arm) not in (*BETTER, *WORSE)]
+    unseen = [arm for arm in case.rivals if case.verdict(arm) not in (*BETTER, *WORSE, Verdict.SOLVES_FEWER)]
     unseen = [arm for arm in unseen if not case.gains_by_older_rules(arm)]
     fewer = [arm for arm in unseen if tokens.verdict(arm) in BETTER and tokens.ratio(arm) <= MOST_ADVISED_RATIO]
     more = [arm for arm in unseen if tokens.verdict(arm) in WORSE]

@@ -51,6 +51,7 @@ def _columns(arms: Arms, measures: Sequence[Measure], against: str) -> list[Colu
 def _retention_columns(arms: Arms) -> list[Column]:
     """Gives those that some arm has a value for."""
     columns = [
+        Column("Tasks\nsolved", tasks_solved, "tasks whose check passed after the agent had ended"),
         Column("Facts\nkept", facts_kept, "details from earlier turns that the last prompts still hold"),
         Column("Text\nkept", text_kept, "the share of all words that they still hold"),
     ]
@@ -77,6 +78,11 @@ def _marks(arms: Arms, measures: Sequence[Measure]) -> list[str]:
     if any(arm.retention.facts and arm.retention.facts_in_prompt_pct is None for arm in arms):
         sentences.append("With ≥, a real summary might hold more.")
     return sentences
+
+
+def tasks_solved(arm: ArmSummary) -> str:
+    results = arm.task_results
+    return f"{results.tasks_solved:,}/{results.tasks:,}" if results.tasks else "-"
 
 
 def facts_kept(arm: ArmSummary) -> str:

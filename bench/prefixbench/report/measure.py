@@ -32,8 +32,9 @@ class Measure(Enum):
 
     def shown_verdict(self, arm: ArmSummary) -> Verdict:
         """Gives the verdict for a report that judges by this measure. One on an idle strategy would mislead."""
-        never_acted = arm.comparison.verdict == Verdict.NEVER_ACTED
-        return Verdict.NEVER_ACTED if never_acted else self.verdict(arm)
+        if arm.comparison.verdict in (Verdict.NEVER_ACTED, Verdict.SOLVES_FEWER):
+            return arm.comparison.verdict
+        return self.verdict(arm)
 
     @property
     def axis_label(self) -> str:
