@@ -1,6 +1,7 @@
 """`as_recorded` on a log of the Responses or Messages API, against real servers."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -75,6 +76,24 @@ def test_the_arms_salt_goes_along_and_an_absent_route_is_tried_once(fake, tmp_pa
     assert [reply.why_chat for reply in asyncio.run(send_twice())] == ["this server lacks that API"] * 2
     assert old_vllm.paths.count("/v1/messages") == 1
     assert old_vllm.bodies[-1]["cache_salt"] == "arm"
+
+
+@pytest.mark.parametrize(("counts", "cached_tokens"), [("always", [0] * 3), ("never", [None] * 3)])
+def test_sglangs_messages_api_leaves_the_count_out_on_a_miss(counts, cached_tokens, tmp_path, fake):
+    events = [
+        {"type": "message_start", "message": {"usage": {"input_tokens": 2000, "output_tokens": 0}}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "ok"}},
+        {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, "usage": {"output_tokens": 1}},
+        {"type": "message_stop"},
+    ]
+    stream = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+    pages = {"/v1/models": b'{"data": [{"id": "m", "owned_by": "sglang"}]}', "/v1/messages": stream.encode()}
+    config = {"workload": {"path": log_of(tmp_path, "messages")}, "strategies": ["as_recorded"]}
+    config["server"] = {"url": fake(pages=pages, counts=counts).url, "extra_body": {"ignore_eos": None}}
+    run(tmp_path / "run", config)
+    lines = [json.loads(line) for line in (tmp_path / "run" / "requests.jsonl").read_text().splitlines()]
+    assert [line["cached_tokens"] for line in lines] == cached_tokens
 
 
 def test_a_logs_own_salts_still_keep_its_requests_apart(tmp_path, fake):

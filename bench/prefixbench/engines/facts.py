@@ -57,6 +57,7 @@ class Facts:
     drops_messages: bool = False  # it cuts a long prompt by leaving out whole old messages
     takes_token_ids: bool = False  # as the prompt of a completion
     output_margin_tokens: int = 0  # part of the context that it keeps to itself
+    omits_zero_in_apis: tuple[Api, ...] = ()  # these leave the cached count out on a miss
 
     has_slots: bool = False  # a request can name its slot
     holds_few_prompts: bool = True  # so one other request may displace a conversation

@@ -141,7 +141,7 @@ class Checks:
             miss, hit = await self._send(probe), await self._send(probe)
             self.reports_cached = hit.cached_tokens is not None
             self.unrelated_cached_tokens = miss.cached_tokens or 0
-            self.hits = is_hit(miss, hit)
+            self.hits = server.reports_hits = is_hit(miss, hit)
             if self.hits and miss.cached_tokens is None:
                 server.omits_zero = True
                 self.notes.append("The server reports cached tokens only on a hit, so an absent count is read as 0.")

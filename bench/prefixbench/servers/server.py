@@ -40,6 +40,7 @@ class Server(ABC):
         self.resolved = Resolved()
         self.salt: str | None = None  # one of these two separates an arm from what ran before it
         self.nonce: str | None = None
+        self.reports_hits = False  # it was seen to report one
         self.omits_zero = False  # it was seen to report a hit, and to leave the count out on a miss
         self.caches_scripts = False  # whether scripted replies are put into its cache
         self.opens_thought = False  # its prompts end with the tag that opens reasoning
@@ -167,6 +168,9 @@ class Server(ABC):
         if not why_chat and original.api not in self._absent_apis:
             body = _without_nulls(original_body(original, request, chat_body) | self.config.extra_body)
             reply = await self.speaker.chat(client.speaking(original.api), body)
+            omits_zero = self.reports_hits and original.api in self.facts.omits_zero_in_apis
+            if omits_zero and reply.cached_tokens is None and reply.prompt_tokens is not None:
+                reply.cached_tokens = 0
             if reply.http_status not in NO_SUCH_ROUTE:
                 return reply
             self._absent_apis.add(original.api)

@@ -41,6 +41,7 @@ FACTS = Facts(
     ),
     api_rules=API_RULES,
     other_apis={"responses": ("cache_salt",), "messages": ("cache_salt",)},
+    omits_zero_in_apis=("messages",),
     fixes_length=True,
     may_truncate=False,
     takes_token_ids=True,
