@@ -77,7 +77,7 @@ def test_the_least_memory_holds_the_agents_and_a_little_less_does_not(llama):
     options = {"agents": 6, "host_memory_gb": 0}
     plan = planned(llama, 18.9, **options)
     assert not plan.holds_agents
-    assert f"6 agents do not fit. The least memory for them is {plan.least_memory_gb} GB." in details(plan)
+    assert f"6 agents will not fit. The least memory for them is {plan.least_memory_gb} GB." in details(plan)
     assert planned(llama, plan.least_memory_gb, **options).holds_agents
     assert not planned(llama, plan.least_memory_gb - 0.3, **options).holds_agents
 

@@ -27,6 +27,7 @@ class ModelShape:
     context_tokens: int | None = None
     parameters: int | None = None  # an estimate for a config.json, without any vision or audio part
     weight_bytes: int | None = None
+    layer_16_bit_state_bytes: int = 0  # the part of `layer_state_bytes` that holds a convolution's inputs in 16 bits
 
     @property
     def kind(self) -> Kind:
@@ -48,8 +49,3 @@ class ModelShape:
     def kv_bytes_per_token(self, value_bytes: int) -> int:
         """Gives the cost of a token while every attention layer keeps it. It is at least 1, so it can divide."""
         return max(1, self.full_bytes_per_token(value_bytes) + self.window_bytes_per_token(value_bytes))
-
-
-def recurrent_state_bytes(state_values: int, kernel: int, convolved_width: int) -> int:
-    """Gives one layer's state: a matrix of 32-bit values, and the 16-bit inputs that its convolution still needs."""
-    return int(4 * state_values + 2 * (kernel - 1) * convolved_width)

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from enum import Enum, auto
+from typing import NamedTuple
 
 from prefixbench.core.messages import Json
-from prefixbench.models.shape import ModelShape, recurrent_state_bytes
+from prefixbench.models.shape import ModelShape
 
 
 class Layer(Enum):
@@ -46,6 +47,7 @@ def shape_of_config(config: Json) -> ModelShape:
         raise ValueError("no layers")
     parameters = _parameters(config, layers)
     window_tokens = config.get("sliding_window") or config.get("attention_chunk_size") or 0
+    recurrent = _recurrent_layer(config) if counts[Layer.RECURRENT] else _Recurrent(0, 0, 0)
     return ModelShape(
         full_layers=counts[Layer.FULL],
         full_values_per_token=_values_per_token(config, Layer.FULL) if counts[Layer.FULL] else 0,
@@ -53,7 +55,8 @@ def shape_of_config(config: Json) -> ModelShape:
         window_values_per_token=_values_per_token(config, Layer.WINDOW) if counts[Layer.WINDOW] else 0,
         window_tokens=int(window_tokens) if counts[Layer.WINDOW] else 0,
         recurrent_layers=counts[Layer.RECURRENT],
-        layer_state_bytes=_recurrent_layer(config)[0] if counts[Layer.RECURRENT] else 0,
+        layer_state_bytes=4 * recurrent.matrix_values + 2 * recurrent.convolution_values,
+        layer_16_bit_state_bytes=2 * recurrent.convolution_values,
         context_tokens=config.get("max_position_embeddings"),
         parameters=parameters,
         weight_bytes=parameters and _weight_bytes(config, parameters),
@@ -107,11 +110,18 @@ def _values_per_token(config: Json, layer: Layer) -> int:
     return int(2 * kv_heads * size)
 
 
-def _recurrent_layer(config: Json) -> tuple[int, int]:
-    """Gives the bytes of a recurrent layer's state, and its parameters."""
+class _Recurrent(NamedTuple):
+    """A layer's state is a matrix of 32-bit values, and the 16-bit inputs that its convolution still needs."""
+
+    matrix_values: int
+    convolution_values: int
+    parameters: int
+
+
+def _recurrent_layer(config: Json) -> _Recurrent:
     width = config["hidden_size"]
     if "conv_L_cache" in config:  # LFM2's short convolution
-        return recurrent_state_bytes(0, config["conv_L_cache"], width), 4 * width * width
+        return _Recurrent(0, int((config["conv_L_cache"] - 1) * width), 4 * width * width)
     if "linear_conv_kernel_dim" in config:  # a gated delta net
         inner = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         size, groups = config["linear_key_head_dim"], config["linear_num_key_heads"]
@@ -123,7 +133,7 @@ def _recurrent_layer(config: Json) -> tuple[int, int]:
         groups = config.get("n_groups") or config.get("mamba_n_groups") or 0
         kernel = config.get("conv_kernel") or config["mamba_d_conv"]
     convolved = inner + 2 * groups * size
-    return recurrent_state_bytes(inner * size, kernel, convolved), width * (convolved + 2 * inner)
+    return _Recurrent(int(inner * size), int((kernel - 1) * convolved), width * (convolved + 2 * inner))
 
 
 def _parameters(config: Json, layers: list[Layer]) -> int | None:
@@ -138,7 +148,7 @@ def _parameters(config: Json, layers: list[Layer]) -> int | None:
     dense_layers = config.get("first_k_dense_replace") or config.get("num_dense_layers") or 0
     for number, layer in enumerate(layers):
         if layer is Layer.RECURRENT:
-            total += _recurrent_layer(config)[1]
+            total += _recurrent_layer(config).parameters
         elif layer in (Layer.FULL, Layer.WINDOW):
             total += _attention_parameters(config, layer)
         if family != "nemotron_h":

@@ -6,17 +6,17 @@ from pathlib import Path
 from statistics import fmean
 
 from prefixbench.config.server import ServerConfig
-from prefixbench.core.errors import UserError
+from prefixbench.core.errors import UserError, several
 from prefixbench.core.messages import Json
 from prefixbench.engines.planning import Choice, Memory
 from prefixbench.engines.setup import Setup
 from prefixbench.models.defaults import GIB
 from prefixbench.models.headers import name_without_weights
-from prefixbench.planner.candidate import CONVERSATIONS_EACH, MOST_AGENTS, Candidate, Ground, most_simulated
+from prefixbench.planner.candidate import CONVERSATIONS_EACH, MOST_AGENTS, Candidate, Ground, most_simulated, next_count
 from prefixbench.planner.progress import Bar
 from prefixbench.planner.question import Load, agents_of, first_arm
 from prefixbench.planner.result import Option, Plan, Point
-from prefixbench.planner.search import Trial, curve_points, least_memory_gb, search
+from prefixbench.planner.search import FEWEST_COMPARED, Trial, curve_points, least_memory_gb, search
 from prefixbench.results.redaction import without_keys
 from prefixbench.runner.prediction import DEFAULT_DEVICE
 from prefixbench.simulator.timing import Timing, fit
@@ -50,15 +50,19 @@ def make_plan(
             arm.load,
             timing.costs if timing else None,
             setup_of,
-            most_simulated(conversations),
+            most_simulated=most_simulated(conversations),
+            stand_ins=most_simulated(conversations),
+            replicas=setup.replicas,
         )
         start = Candidate(ground, arm.server.model_copy(update={"context": context}), conversations)
         _require_start(start)
         best, trials = search(start, agents, bar.show)
         bar.show("drawing the curve", 0.9)
-        compared_agents = agents or best.most_agents
+        compared_agents = agents or max(FEWEST_COMPARED, best.most_agents)
         trials.insert(0, Trial(Choice("start", "no change"), start, start, is_taken=best is start))
-        points = curve_points(best.most_agents, [compared_agents, start.most_agents])
+        room_agents = min(MOST_AGENTS, max(best.most_agents, best.fitting_agents))
+        points = curve_points(best.most_agents, [compared_agents, start.most_agents, room_agents])
+        start_points = sorted({1, start.most_agents, next_count(start.most_agents), compared_agents, points[-1]})
         return Plan(
             engine=setup.facts.name,
             model=arm.server.model or "",
@@ -79,10 +83,10 @@ def make_plan(
             compared_agents=compared_agents,
             candidates=[_option(trial, compared_agents) for trial in trials],
             curve=[_point(best, number, is_advised=True) for number in points],
-            start_curve=[] if best is start else [_point(start, number, is_advised=False) for number in points],
+            start_curve=[] if best is start else [_point(start, number, is_advised=False) for number in start_points],
             ttft_error=timing.median_error if timing else None,
             notes=[*dict.fromkeys([*notes, *_notes(best, timing)])],
-            config=_check_config(best, points),
+            config=_check_config(best, [n for n in points if n <= 2 * best.most_agents + 1 or n == compared_agents]),
         )
 
 
@@ -165,6 +169,14 @@ def _notes(best: Candidate, timing: Timing | None) -> list[str]:
             "Even alone, these conversations reuse under half of their prompts, so there is little to collapse. "
             "The number of agents is that whose requests fit the cache together. See prefixbench explain."
         )
+    if setup.facts.has_slots and best.most_agents < best.fitting_agents:
+        notes.append(
+            "Memory is not the limit here. A request takes the idle slot that matches it best, "
+            "so agents with the same system prompt overwrite each other's conversations."
+        )
+    if setup.facts.has_slots and best.most_agents > best.fitting_agents:
+        at_once = several(best.fitting_agents, "request")
+        notes.append(f"The server computes only {at_once} at a time, and others wait: --fit shows for how long.")
     if setup.device != "cpu":
         notes.append("The server's own use of the card is an estimate: compare the capacity with the one in its log.")
     if timing is None:

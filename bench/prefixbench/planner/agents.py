@@ -27,6 +27,10 @@ class Step:
     turn: int
     pause_s: float  # before it
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self.kept_tokens + len(self.added)
+
 
 @dataclass(frozen=True, slots=True)
 class Sent:
@@ -115,4 +119,4 @@ class Agents:
 
 
 def _length_tokens(step: Step) -> int:
-    return step.kept_tokens + len(step.added) + len(step.output)
+    return step.prompt_tokens + len(step.output)

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from prefixbench.config.load import LoadConfig
 from prefixbench.config.server import ServerConfig
@@ -12,8 +12,9 @@ from prefixbench.engines.planning import Memory, Planner, planner_of
 from prefixbench.engines.scheduling import batching_of
 from prefixbench.engines.setup import Setup
 from prefixbench.planner.agents import Agents
-from prefixbench.planner.contest import Outcome, compete
+from prefixbench.planner.contest import BusyRouter, Outcome, Tally, compete
 from prefixbench.simulator.costs import UNTIMED, Costs
+from prefixbench.simulator.routing import Router
 from prefixbench.simulator.scheduler import Scheduler
 
 CONVERSATIONS_EACH = 2  # with one, the load would thin out as the short ones end
@@ -45,7 +46,9 @@ class Ground:
     load: LoadConfig  # as the user gave it
     costs: Costs | None
     setup_of: Callable[[ServerConfig], Setup]
-    most_simulated: int
+    most_simulated: int  # up to this number, every agent is played
+    stand_ins: int  # and for more, this many
+    replicas: int  # as the user gave it
 
 
 def most_simulated(agents: Agents) -> int:
@@ -64,10 +67,10 @@ class Candidate:
     def load(self) -> LoadConfig:
         """Without times, nothing tells how requests and pauses overlap, so agents take turns.
 
-        Before several replicas they do not: turns would leave all replicas idle, and fall in step with round robin.
+        Where the user has several replicas they do not, since the routing depends on the load.
         """
         given, is_timed = self.ground.load, self.ground.costs is not None
-        takes_turns = not is_timed and self.planner.setup.replicas == 1
+        takes_turns = not is_timed and self.ground.replicas == 1
         if "one_at_a_time" in given.model_fields_set:
             takes_turns = given.one_at_a_time
         pause_s = "scripted" if is_timed and given.pause_s is None else given.pause_s
@@ -79,22 +82,26 @@ class Candidate:
         return Candidate(ground, self.config, self.agents, self._before)
 
     def outcome(self, agents: int, is_unordered: bool = False) -> Outcome:
-        """Many agents are stood in for by fewer, on a server that is smaller and slower in proportion."""
         if (agents, is_unordered) not in self._outcomes:
-            played = self._stand_ins(agents)
-            conversations = [self.agents.steps(number) for number in range(CONVERSATIONS_EACH * played)]
-            load, share = self.load.model_copy(update={"concurrency": played}), played / agents
-            schedulers = [self._scheduler(share) for _ in range(self.planner.setup.replicas)]
-            costs = _slower(self.ground.costs, share) if self.ground.costs else UNTIMED
-            outcome = compete(conversations, load, schedulers, self.config.routing, costs, is_unordered)
-            self._outcomes[agents, is_unordered] = outcome
+            self._outcomes[agents, is_unordered] = self._played(agents, is_unordered)
         return self._outcomes[agents, is_unordered]
+
+    def _played(self, agents: int, is_unordered: bool = False, most_missed_tokens: float = math.inf) -> Outcome:
+        """Many agents are stood in for by fewer, on a server that is smaller and slower in proportion."""
+        played = self._stand_ins(agents)
+        conversations = [self.agents.steps(number) for number in range(CONVERSATIONS_EACH * played)]
+        load, share = self.load.model_copy(update={"concurrency": played}), played / agents
+        schedulers = [self._scheduler(share) for _ in range(self.planner.setup.replicas)]
+        costs = _slower(self.ground.costs, share) if self.ground.costs else UNTIMED
+        is_what_if = len(schedulers) > self.ground.replicas and load.one_at_a_time
+        router_of = partial(BusyRouter if is_what_if else Router, routing=self.config.routing)
+        return compete(conversations, load, schedulers, router_of, costs, is_unordered, most_missed_tokens)
 
     def _stand_ins(self, agents: int) -> int:
         """Gives how many agents are played. Slots come only whole, so the number keeps their ratio to the agents."""
-        most, slots = self.ground.most_simulated, self.planner.config().slots
-        if agents <= most:
+        if agents <= self.ground.most_simulated:
             return agents
+        most, slots = self.ground.stand_ins, self.planner.config().slots
         played_slots = (slots or 0) * most // agents
         if not slots or not played_slots or not self.planner.setup.facts.has_slots:
             return most
@@ -102,16 +109,27 @@ class Candidate:
 
     def lost_share(self, agents: int) -> float:
         """Gives the share of the later turns' tokens that is cached for one agent, and missed among so many."""
-        tallies = self.outcome(agents).conversations
-        missed_tokens = sum(each.later_missed_tokens for each in tallies.values())
-        lost_tokens = missed_tokens - sum(map(self._missed_alone_tokens, tallies))
-        return max(0.0, lost_tokens / max(1, sum(each.later_prompt_tokens for each in tallies.values())))
+        alone = self._alone(agents)
+        lost_tokens = self.outcome(agents).later_missed_tokens - alone.later_missed_tokens
+        return max(0.0, lost_tokens / max(1, alone.later_prompt_tokens))
+
+    def _alone(self, agents: int) -> Tally:
+        """Gives the sums for these agents' conversations, had one agent played them."""
+        numbers = range(CONVERSATIONS_EACH * self._stand_ins(agents))
+        later_steps = [step for number in numbers for step in self.agents.steps(number) if step.turn]
+        return Tally(sum(step.prompt_tokens for step in later_steps), sum(map(self._missed_alone_tokens, numbers)))
 
     def holds(self, agents: int) -> bool:
         """Tells whether the agents reuse nearly as much as one would alone."""
         if self.has_little_reuse and agents > self.fitting_agents:
             return False  # there is nothing to lose, so only the room for their requests counts
-        return self.lost_share(agents) <= COLLAPSE_SHARE
+        alone = self._alone(agents)
+        most_missed_tokens = alone.later_missed_tokens + COLLAPSE_SHARE * alone.later_prompt_tokens
+        outcome = self._outcomes.get((agents, False)) or self._played(agents, most_missed_tokens=most_missed_tokens)
+        if outcome.later_missed_tokens > most_missed_tokens:
+            return False
+        self._outcomes[agents, False] = outcome  # it was played to its end
+        return True
 
     @property
     def fitting_agents(self) -> int:
@@ -160,7 +178,7 @@ class Candidate:
         """One agent plays each conversation, and a copy of each, which finds cached what the two share."""
         count = min(2 * self.agents.originals, CONVERSATIONS_EACH * self.ground.most_simulated)
         conversations = [self.agents.steps(number) for number in range(count)]
-        return compete(conversations, LoadConfig(), [self._scheduler(1)], "sticky", UNTIMED)
+        return compete(conversations, LoadConfig(), [self._scheduler(1)], partial(Router, routing="sticky"), UNTIMED)
 
     def _missed_alone_tokens(self, number: int) -> int:
         tallies, originals = self._in_series.conversations, self.agents.originals

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from prefixbench.engines.planning import Choice
 from prefixbench.models.defaults import GIB
@@ -11,9 +12,12 @@ from prefixbench.planner.agents import Agents
 from prefixbench.planner.candidate import Candidate, next_count
 from prefixbench.strategies import StrategySpec
 
+FEWEST_COMPARED = 2
 LEAST_GAIN = 0.02  # a smaller saving of prefill is not worth a flag
+ROUGH_STAND_INS = 8
 ORDER_NOISE = 0.05  # by which one random order can favour either of two equal settings
 NEEDS_ORDER = "it loses when agents come in no fixed order"
+WAITS_LONGER = "agents would wait longer"
 MOST_MEMORY_BYTES = 4096 * GIB
 MEMORY_PRECISION = 0.01
 # Each strategy, with the reason why it is never advised, if there is one.
@@ -41,10 +45,10 @@ def search(start: Candidate, agents: int | None, show: Callable[[str, float], No
             show(choice.name, len(trials) / len(choices))
             candidate = _changed(before, choice, start.agents)
             trial = Trial(choice, candidate, before)
-            compared = agents or max(candidate.most_agents, best.most_agents)
+            compared = agents or max(FEWEST_COMPARED, candidate.most_agents, best.most_agents)
             if candidate.most_agents and not choice.price and _is_better(candidate, best, compared):
-                if _needs_order(candidate, best, compared):
-                    trial = replace(trial, choice=replace(choice, price=NEEDS_ORDER))
+                if objection := _objection(candidate, best, compared):
+                    trial = replace(trial, choice=replace(choice, price=objection))
                 else:
                     best = candidate
             trials.append(trial)
@@ -78,12 +82,23 @@ def _changed(before: Candidate, choice: Choice, given: Agents) -> Candidate:
         agents = given.under(replace(given.arm, strategy=_followed_by(given.arm.strategy, choice.name)))
         if agents.original_requests == before.agents.original_requests:
             return before
-        return Candidate(before.ground, before.config, agents)
-    config = before.config.model_copy(update={**choice.settings, "args": (*before.config.args, *choice.args)})
+        return Candidate(before.ground, before.config, agents, before)
+    config = before.config.model_copy(update={**choice.settings, "args": _with_flags(before.config.args, choice.args)})
     ground = replace(before.ground, load=before.ground.load.model_copy(update=choice.load))
     if config == before.config and ground == before.ground:
         return before
+    if choice.price:  # it is only shown, so a rougher figure will do
+        ground = replace(ground, stand_ins=min(ground.stand_ins, ROUGH_STAND_INS))
     return Candidate(ground, config, before.agents, before)
+
+
+def _with_flags(args: tuple[str, ...], added: tuple[str, ...]) -> tuple[str, ...]:
+    """Drops the value that an earlier choice gave to the same flag."""
+    for flag, value in itertools.pairwise(added):
+        if flag.startswith("--") and not value.startswith("--") and flag in args:
+            place = args.index(flag)
+            args = args[:place] + args[place + 2 :]
+    return (*args, *(word for word in added if not (word.startswith("--") and word in args)))
 
 
 def _followed_by(first: StrategySpec, name: str) -> StrategySpec:
@@ -93,12 +108,17 @@ def _followed_by(first: StrategySpec, name: str) -> StrategySpec:
     return StrategySpec(f"{first.name}+{name}", f"{first.label}+{name}", (*first.parts, *second.parts))
 
 
-def _needs_order(challenger: Candidate, best: Candidate, agents: int) -> bool:
-    """Tells whether the gain comes from agents that take strict turns, as real ones do not."""
-    if not challenger.load.one_at_a_time:
-        return False
-    uncached_tokens, before_tokens = (each.outcome(agents, True).uncached_tokens for each in (challenger, best))
-    return uncached_tokens > (1 + ORDER_NOISE) * before_tokens
+def _objection(challenger: Candidate, best: Candidate, agents: int) -> str | None:
+    """Gives the reason why settings that save prefill are not advised after all, if there is one."""
+    if challenger.ground.costs:
+        wait_s, before_s = (fmean(each.outcome(agents).ttfts_s) for each in (challenger, best))
+        if wait_s > (1 + ORDER_NOISE) * before_s:
+            return WAITS_LONGER
+    elif challenger.load.one_at_a_time:  # real agents do not take strict turns
+        uncached_tokens, before_tokens = (each.outcome(agents, True).uncached_tokens for each in (challenger, best))
+        if uncached_tokens > (1 + ORDER_NOISE) * before_tokens:
+            return NEEDS_ORDER
+    return None
 
 
 def _is_better(challenger: Candidate, best: Candidate, compared: int) -> bool:

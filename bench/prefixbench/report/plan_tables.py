@@ -37,7 +37,7 @@ def details(plan: Plan) -> list[str]:
     if advised:
         sentences.append(
             f"The advice is: {'; '.join(advised)}. Without it, the server holds {several(start.most_agents, 'agent')}, "
-            f"and {several(plan.compared_agents, 'agent')} get {start.cached_pct:.1f}% of their prompts from the cache."
+            f"and with {plan.compared_agents:,} it caches {start.cached_pct:.1f}% of the prompts."
         )
     most = next(point for point in plan.curve if point.agents == plan.most_agents)
     if most.unordered_cached_pct is not None and most.cached_pct - most.unordered_cached_pct > 100 * COLLAPSE_SHARE:
@@ -53,7 +53,7 @@ def details(plan: Plan) -> list[str]:
         largest = max(larger, key=lambda option: option.most_agents)
         sentences.append(f"With {_name(largest)} it would be {largest.most_agents:,} agents, but {largest.price}.")
     if plan.agents:
-        asked = f"{several(plan.agents, 'agent')} {'fit' if plan.holds_agents else 'do not fit'}"
+        asked = f"{several(plan.agents, 'agent')} {'will fit' if plan.holds_agents else 'will not fit'}"
         if plan.least_memory_gb:
             sentences.append(f"{asked}. The least memory for them is {plan.least_memory_gb:g} GB.")
         else:

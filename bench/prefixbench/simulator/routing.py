@@ -21,11 +21,17 @@ class Router:
         self._past = PrefixTree()
         self._went_to: list[int] = []  # for each past request
 
+    def loads(self) -> list[int]:
+        return [replica.in_flight for replica in self._replicas]
+
+    def end(self, conversation: str) -> None:
+        """Is told that a conversation has ended, which a real router is not."""
+
     def choose(self, conversation: str, prompt: Tokens) -> int:
         if not self._is_cache_aware:
             return self._dispatcher.choose(conversation)
         matched_tokens, earlier_request = self._past.add(prompt, len(self._went_to))
-        loads = [replica.in_flight for replica in self._replicas]
+        loads = self.loads()
         most, least = max(loads), min(loads)
         is_unbalanced = most - least > BALANCE_GAP_REQUESTS and most > BALANCE_RATIO * least
         if is_unbalanced or matched_tokens <= LEAST_MATCHED_SHARE * len(prompt):

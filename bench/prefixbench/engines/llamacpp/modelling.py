@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from prefixbench.caches import rules
+from prefixbench.caches.base import CacheModel
 from prefixbench.caches.checkpoints import Checkpoints, saved_token_bytes
 from prefixbench.caches.slots import Slots
 from prefixbench.core.prefix import Tokens
@@ -25,6 +26,7 @@ class LlamaCppModeller(Modeller):
         modelled = llamacpp_cache(
             setup.model.shape, setup.flags, setup.config.version, slots, host_mib, self._user_mark
         )
+        warm_up(modelled.cache, host_mib)
         return replace(modelled, cache_tokens=slots * setup.context, slots=slots, details={"host_cache_mib": host_mib})
 
     @cached_property
@@ -42,10 +44,23 @@ class LlamaCppModeller(Modeller):
         return aborts.safe_script(script, output_tokens, self.setup.flags)
 
 
+def with_wide_states(shape: ModelShape) -> ModelShape:
+    """llama.cpp keeps all of a recurrent state in 32 bits."""
+    state_bytes = shape.layer_state_bytes + shape.layer_16_bit_state_bytes
+    return replace(shape, layer_state_bytes=state_bytes, layer_16_bit_state_bytes=0)
+
+
+def warm_up(cache: CacheModel, host_cache_mib: int) -> None:
+    """With a host cache, a cold start is a restart and one request. That decides which slot is the oldest."""
+    if host_cache_mib:
+        cache.serve("\0", "")
+
+
 def llamacpp_cache(
     shape: ModelShape, flags: UserFlags, version: str | None, slots: int, host_cache_mib: int, user_mark: Tokens = ""
 ) -> Modelled:
     """A negative `host_cache_mib` sets no limit. `user_mark` is the tokens that start a user's message."""
+    shape = with_wide_states(shape)
     host_tokens = (host_cache_mib << 20) // saved_token_bytes(shape)
     if host_cache_mib < 0:
         host_tokens = UNLIMITED_TOKENS

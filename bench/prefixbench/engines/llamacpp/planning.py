@@ -11,7 +11,7 @@ from prefixbench.core.errors import unknown
 from prefixbench.engines.command import flags
 from prefixbench.engines.llamacpp import settings
 from prefixbench.engines.llamacpp.launching import WORKING_BYTES
-from prefixbench.engines.llamacpp.modelling import llamacpp_cache
+from prefixbench.engines.llamacpp.modelling import llamacpp_cache, warm_up, with_wide_states
 from prefixbench.engines.memory import GGUF_BITS, gguf_weight_bytes, sequence_bytes
 from prefixbench.engines.modelling import Modelled
 from prefixbench.engines.planning import CHANGES_ANSWERS, VISIBLE_SHARE, Choice, Planner, parameters, stored_shape
@@ -41,7 +41,7 @@ class LlamaCppPlanner(Planner):
             if name not in GGUF_BITS:
                 raise unknown(f"value of {names[0]}", name, GGUF_BITS)
             bits += GGUF_BITS[name] / 2
-        return stored_shape(self.setup.model.shape, bits / 8)
+        return stored_shape(with_wide_states(self.setup.model.shape), bits / 8)
 
     @cached_property
     def _cache_bytes(self) -> float:
@@ -87,7 +87,9 @@ class LlamaCppPlanner(Planner):
         return llamacpp_cache(self._shape, setup.flags, self.version, slots, host_mib, mark)
 
     def empty_cache(self, share: float) -> CacheModel:
-        return self._modelled(share).cache
+        cache = self._modelled(share).cache
+        warm_up(cache, self._host_mib)
+        return cache
 
     def config(self) -> ServerConfig:
         # A launch on some CPUs would choose wider values by itself.
@@ -127,6 +129,9 @@ class LlamaCppPlanner(Planner):
         if not setup.config.slots and self._slots > 1:
             half = self._slots // 2
             found.append(Choice("slots", f"half the slots ({half})", settings={"slots": half}))
+            if not setup.flags.has(*SIMILARITY_FLAGS):  # each request then saves what it finds in the slot
+                swapping = (SIMILARITY_FLAGS[0], "0")
+                found.append(Choice("slots", "one slot, swapped to host memory", swapping, {"slots": 1}))
         if self._slots > 1:
             price = "the agent must send id_slot"
             found.append(Choice("pinning", "a fixed slot for each agent", load={"pin_slots": True}, price=price))
