@@ -12,7 +12,7 @@ from prefixbench.config.server import ServerConfig
 from prefixbench.core.messages import user
 from prefixbench.engines.planning import Memory, planner_of
 from prefixbench.engines.setup import Setup
-from prefixbench.models import find_model, headers
+from prefixbench.models import find_model, headers, prompter
 from prefixbench.models.defaults import GIB
 from prefixbench.planner import candidate
 from prefixbench.report.plan_tables import details, headline
@@ -30,6 +30,15 @@ def llama(tmp_path_factory):
         shutil.copy(file, folder)
     (folder / "config.json").write_text(json.dumps(LLAMA))
     return str(folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_tokenizer():
+    """All models here have the same one, and loading it would take a third of each plan."""
+    tokenizer = prompter.load_tokenizer(find_model("weightless"), False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prompter, "load_tokenizer", lambda *_: tokenizer)
+        yield
 
 
 def planned(model, memory_gb, engine="vllm", server=None, workload=WORKLOAD, **options):

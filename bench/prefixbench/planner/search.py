@@ -17,6 +17,7 @@ LEAST_GAIN = 0.02  # a smaller saving of prefill is not worth a flag
 ROUGH_STAND_INS = 8
 ORDER_NOISE = 0.05  # by which one random order can favour either of two equal settings
 NEEDS_ORDER = "it loses when agents come in no fixed order"
+HOLDS_FEWER = "it holds fewer agents"
 WAITS_LONGER = "agents would wait longer"
 MOST_MEMORY_BYTES = 4096 * GIB
 MEMORY_PRECISION = 0.01
@@ -47,7 +48,11 @@ def search(start: Candidate, agents: int | None, show: Callable[[str, float], No
             trial = Trial(choice, candidate, before)
             compared = agents or max(FEWEST_COMPARED, candidate.most_agents, best.most_agents)
             if candidate.most_agents and not choice.price and _is_better(candidate, best, compared):
-                if objection := _objection(candidate, best, compared):
+                objection = _objection(candidate, best, compared)
+                # A strategy that makes more reusable has more to lose, so its number of agents is no fair measure.
+                if not agents and choice.topic != "strategy" and candidate.most_agents < best.most_agents:
+                    objection = HOLDS_FEWER
+                if objection:
                     trial = replace(trial, choice=replace(choice, price=objection))
                 else:
                     best = candidate

@@ -45,6 +45,12 @@ def details(plan: Plan) -> list[str]:
             f"Leave a margin: the cached share of {several(plan.most_agents, 'agent')} falls from "
             f"{most.cached_pct:.1f}% to {most.unordered_cached_pct:.1f}% if they come in random order and not in turn."
         )
+    worst = max((point for point in plan.curve if point.agents <= plan.most_agents), key=lambda point: point.lost_pct)
+    if worst.lost_pct > 100 * COLLAPSE_SHARE:
+        sentences.append(
+            f"Reuse is not whole below the collapse either: with {several(worst.agents, 'agent')}, "
+            f"{worst.lost_pct:.1f}% is lost."
+        )
     if plan.strategy:
         sentences.append(f"Put `prefixbench proxy --strategy {plan.strategy}` before the server.")
     priced = [option for option in changes if option.price not in (None, NEEDS_ORDER)]
