@@ -1,5 +1,7 @@
 """Estimates what a strategy saves. The agent's own request is never sent, so the server cannot count it."""
 
+import json
+
 from prefixbench.core.estimate import message_tokens, request_tokens, tools_tokens
 from prefixbench.core.messages import split_system, text_of
 from prefixbench.core.prefix import common_prefix
@@ -30,13 +32,18 @@ def reusable_tokens(earlier: Request, request: Request) -> int:
     for place, (old, new) in enumerate(zip(earlier.messages, request.messages, strict=False)):
         if place == tools_place:
             if earlier.tools is not request.tools and encode(earlier.tools) != encode(request.tools):
-                break
+                return tokens + _shared_tool_tokens(earlier, request)
             tokens += tools_tokens(request.tools)
         if old != new:
             shared_chars = common_prefix(text_of(old), text_of(new))
             return tokens + message_tokens(new) * shared_chars // max(1, len(text_of(new)))
         tokens += message_tokens(new)
     return tokens
+
+
+def _shared_tool_tokens(earlier: Request, request: Request) -> int:
+    old, new = json.dumps(earlier.tools), json.dumps(request.tools)
+    return tools_tokens(request.tools) * common_prefix(old, new) // len(new)
 
 
 def saved_tokens(given_before: Request, given: Request, cached: Request, sent: Request, reply: Reply) -> int:

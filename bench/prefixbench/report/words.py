@@ -112,7 +112,7 @@ def _method_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
         )
     if any(row.is_ok and row.tokens.cached_tokens is None for row in rows):
         notes.append("Without cached counts, nothing shows whether the cache worked, or held the model's own replies.")
-    if shows_times and any(row.comparison.timed_apart for row in rows):
+    if shows_times and any(map(_has_widened_interval, rows)):
         notes.append(
             "Some arms did not take turns with their baseline. The intervals of their waits are widened by a factor "
             f"of {DRIFT_FACTOR:g}, since the machine's speed may have drifted in between."
@@ -160,3 +160,8 @@ def run_notes(run: Run, rows: list[ArmSummary]) -> list[str]:
     if not any(case.has_real_times for case in cases_of(rows, run.meta)):
         notes.sort(key=lambda note: bool(_DOUBT_ABOUT_TIMES.search(note)))
     return list(dict.fromkeys(notes))
+
+
+def _has_widened_interval(row: ArmSummary) -> bool:
+    wait = row.comparison.wait
+    return row.comparison.timed_apart and wait is not None and wait.interval is not None

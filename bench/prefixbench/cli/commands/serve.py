@@ -7,7 +7,7 @@ from prefixbench.cli.experiments import experiment_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("engine", help=options.ENGINES)
+    parser.add_argument("engine", help="the engine to start, such as llamacpp, vllm or sglang")
     options.add_model(parser)
     options.add_port(parser)
     options.add_set(parser)
