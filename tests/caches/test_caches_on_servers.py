@@ -1,6 +1,7 @@
 """The cache models give a real server's cached count on every request."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -24,8 +25,8 @@ def compare(tmp_path, calls, **settings):
         assert modelled.block_tokens == server.resolved.block_tokens
         for call in calls:
             prompt = as_tokens(call.prompt)
-            matches.append(modelled.cache.match(prompt))
-            modelled.cache.serve(prompt, chr(WORD) * (call.output_tokens - 1))
+            matches.append(modelled.cache.match(prompt, call.slot))
+            modelled.cache.serve(prompt, chr(WORD) * (call.output_tokens - 1), call.slot)
             counts.append(wait(cached_count(server, call)))
     assert [match.cached_tokens for match in matches] == counts
     assert any(counts)
@@ -57,6 +58,29 @@ def test_llamacpp(tmp_path, model):
 def test_llamacpp_with_flags(tmp_path, model, settings):
     calls = traffic(SEED, 150, 5000, (2, 3, 9, 40))
     compare(tmp_path, calls, engine="llamacpp", model=model, **settings)
+
+
+@slow
+@pytest.mark.skipif("PREFIXBENCH_LLAMA_SERVER" not in os.environ, reason="PREFIXBENCH_LLAMA_SERVER names no build")
+@pytest.mark.parametrize(
+    ("model", "settings", "pins"),
+    [
+        ("weightless", {"slots": 3}, False),
+        ("weightless", {"slots": 3, "host_cache_mib": 3}, False),
+        ("weightless", {"slots": 3, "host_cache_mib": 3}, True),
+        ("weightless", {"slots": 1, "host_cache_mib": 2, "args": ["-sps", "0"]}, False),
+        (WINDOW, {}, False),
+        (WINDOW, {"slots": 3, "host_cache_mib": 8}, False),
+        (RECURRENT, {}, False),
+        (RECURRENT, {"slots": 3, "host_cache_mib": 12}, False),
+    ],
+    ids=str,
+)
+def test_a_current_llamacpp(tmp_path, model, settings, pins):
+    calls = traffic(SEED, 100, 3000, (2, 3, 9, 40))
+    if pins:
+        calls = [replace(call, slot=len(call.prompt) % 3) for call in calls]
+    compare(tmp_path, calls, engine="llamacpp", model=model, package=os.environ["PREFIXBENCH_LLAMA_SERVER"], **settings)
 
 
 @slow

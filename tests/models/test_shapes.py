@@ -6,9 +6,12 @@ import pytest
 
 from prefixbench import UserError
 from prefixbench.caches.block_states import enlarged_block_tokens
+from prefixbench.engines.user_flags import UserFlags
+from prefixbench.engines.vllm.modelling import vllm_cache
 from prefixbench.models import ACCELERATOR_GGUF, CPU_MODEL, Model, default_model, is_weightless
 from prefixbench.models.served_kind import kind_on_ollama, kind_on_sglang, kind_on_vllm
 from prefixbench.models.shape import Kind
+from prefixbench.models.weightless import RECURRENT
 
 
 def config(family, layers, width, heads, kv_heads, feed_forward, vocabulary, **others):
@@ -80,6 +83,22 @@ def test_quantised_weights_are_smaller(tmp_path):
 
 def test_a_state_gives_vllms_block_size(tmp_path):
     assert enlarged_block_tokens(shape(tmp_path, QWEN3_5), 16) == 528
+
+
+@pytest.mark.parametrize(
+    ("config", "args", "on_gpu", "block_tokens"),
+    [
+        ({}, [], True, 384),
+        ({}, [], False, 640),
+        ({"mamba_ssm_dtype": "float32"}, [], True, 640),
+        ({}, ["--mamba-ssm-cache-dtype", "float32"], True, 640),
+        ({"mamba_ssm_dtype": "float32"}, ["--mamba-ssm-cache-dtype", "bfloat16"], False, 384),
+    ],
+)
+def test_vllms_block_follows_the_precision_of_the_state(tmp_path, config, args, on_gpu, block_tokens):
+    """vLLM 0.32 chose both sizes for this model: 384 with a state of 16 bits, and 640 with one of 32."""
+    found = shape(tmp_path, RECURRENT | config)
+    assert vllm_cache(found, UserFlags(args), None, on_gpu, None, 128).block_tokens == block_tokens
 
 
 @pytest.mark.parametrize("content", [{}, QWEN3 | {"num_hidden_layers": "x"}, QWEN3 | {"num_hidden_layers": -1}])

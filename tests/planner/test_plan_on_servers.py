@@ -134,6 +134,7 @@ def test_llamacpps_advised_flags_are_the_best_that_were_tried(model, tmp_path):
     uncached = {}
     for number, command in enumerate(tried):
         own = requests[requests.arm.str.startswith(f"{number}/")]
-        uncached[command] = own.prompt_tokens.sum() * (1 - cached_pct(own) / 100) / 8
-    print("\nFIGURES", model, [(o.name, o.is_advised, o.uncached_tokens, round(uncached[c])) for c, o in tried.items()])
+        if len(own):  # `run` refuses flags with which even a prompt that is sent twice misses
+            uncached[command] = round(own.prompt_tokens.sum() * (1 - cached_pct(own) / 100) / 8)
+    print("\nFIGURES", model, [(o.name, o.is_advised, o.uncached_tokens, uncached.get(c)) for c, o in tried.items()])
     assert uncached[plan.command] <= 1.05 * min(uncached.values())

@@ -11,6 +11,7 @@ class Call:
     kind: str
     prompt: list[int]
     output_tokens: int
+    slot: int | None = None
 
 
 def traffic(seed, count, longest=3600, outputs=(1, 2, 3, 9, 150)):
@@ -49,6 +50,8 @@ def traffic(seed, count, longest=3600, outputs=(1, 2, 3, 9, 150)):
 
 async def cached_count(server, call):
     body = {"model": server.served_name, "prompt": call.prompt, "max_tokens": call.output_tokens}
+    if call.slot is not None:
+        body["id_slot"] = call.slot
     answer = await server.client.json("/v1/completions", body | {"temperature": 0, "ignore_eos": True})
     assert answer["choices"][0]["text"].count("word") == call.output_tokens
     assert answer["usage"]["prompt_tokens"] == len(call.prompt)

@@ -13,12 +13,16 @@ LAST_TOKENS = 4  # a prompt's last checkpoint lies this far before its end
 LEAST_GAP_TOKENS = 64
 BUFFER_PADDING_TOKENS = 256
 VALUE_BYTES = 2
-CELL_BYTES = 12  # a saved sequence also notes each token's position and owner
+
+
+def _cell_bytes(shape: ModelShape) -> int:
+    """A saved sequence also notes each token's position and owner. In Qwen3.5, a position has three parts."""
+    return 20 if shape.kind is Kind.RECURRENT else 12
 
 
 def saved_token_bytes(shape: ModelShape) -> int:
     """Gives the host memory for one token that every attention layer keeps."""
-    return shape.kv_bytes_per_token(VALUE_BYTES) + CELL_BYTES
+    return shape.kv_bytes_per_token(VALUE_BYTES) + _cell_bytes(shape)
 
 
 class Span(NamedTuple):
@@ -155,9 +159,9 @@ class Checkpoints:
     def size_tokens(self, held: Sequence) -> float:
         """Gives the host memory that a sequence takes, in tokens of `saved_token_bytes`."""
         shape, spans = self.shape, [Span(held.live_from, len(held.tokens)), *held.checkpoints]
-        size_bytes = len(held.tokens) * (shape.full_bytes_per_token(VALUE_BYTES) + CELL_BYTES)
+        size_bytes = len(held.tokens) * (shape.full_bytes_per_token(VALUE_BYTES) + _cell_bytes(shape))
         size_bytes += len(spans) * shape.state_bytes
         if self._window_tokens:
-            window_bytes = shape.window_bytes_per_token(VALUE_BYTES) + CELL_BYTES
+            window_bytes = shape.window_bytes_per_token(VALUE_BYTES) + _cell_bytes(shape)
             size_bytes += sum(span.end - span.start for span in spans) * window_bytes
         return size_bytes / saved_token_bytes(shape)

@@ -25,6 +25,7 @@ class LlamaCppRules(Rules):
     spacing_flags: tuple[str, ...]
     saves_periodically: bool  # else at the start of user messages
     saves_whole_buffer: bool  # else one window, which serves no earlier fork
+    saves_idle_slots: bool  # to the host cache, at each request
 
 
 VLLM_0_32 = VllmRules(
@@ -39,6 +40,7 @@ LLAMACPP_B9222 = LlamaCppRules(
     spacing_flags=("--checkpoint-every-n-tokens", "-cpent"),
     saves_periodically=True,
     saves_whole_buffer=True,
+    saves_idle_slots=False,
 )
 LLAMACPP_CURRENT = LlamaCppRules(
     "current llama.cpp",
@@ -46,6 +48,7 @@ LLAMACPP_CURRENT = LlamaCppRules(
     spacing_flags=("--checkpoint-min-step",),
     saves_periodically=False,
     saves_whole_buffer=False,
+    saves_idle_slots=True,
 )
 VLLM_OFFLOAD = Rules("vLLM's offload tier", was_run=False)
 SGLANG_OFFLOAD = Rules("SGLang's hierarchical cache", was_run=False)

@@ -15,12 +15,13 @@ class _Start(NamedTuple):
 
     match: Match
     slot: int
-    swaps: bool  # the slot's sequence goes to the host cache
-    restored: Sequence | None
+    saved: list[Sequence]  # what the host cache then holds
     kept: Sequence
 
 
 class Slots(CacheModel):
+    """The rules of b9222."""
+
     def __init__(
         self, slots: int, host_tokens: int, least_similarity: float = 0.1, checkpoints: Checkpoints | None = None
     ) -> None:
@@ -33,8 +34,8 @@ class Slots(CacheModel):
         self._start: _Start | None = None
 
     def match(self, prompt: Tokens, slot: int | None = None, reuse: bool = True) -> Match:
-        slot, swaps = self._choose(prompt) if slot is None else (slot % self.slots, False)
-        restored = self._best_saved(self._held[slot], prompt) if swaps else None
+        slot, swaps = self._choose(prompt) if slot is None else self._pinned(prompt, slot % self.slots)
+        saved, restored = self._swapped(self._held[slot], prompt) if swaps else (self._saved, None)
         held = self._held[slot].loaded(restored) if restored else self._held[slot]
         shared = common_prefix(held.tokens, prompt) if reuse else 0
         kept = self.checkpoints.rolled_back(held, shared) if self.checkpoints else Sequence(prompt[:shared])
@@ -47,7 +48,7 @@ class Slots(CacheModel):
             offloaded_tokens=cached if restored else 0,
             slot=slot,
         )
-        self._start = _Start(match, slot, swaps, restored, replace(kept, tokens=prompt[:cached]))
+        self._start = _Start(match, slot, saved, replace(kept, tokens=prompt[:cached]))
         return match
 
     def hold(self, match: Match, total_tokens: int) -> bool:
@@ -58,8 +59,7 @@ class Slots(CacheModel):
             raise RuntimeError("Only the latest match can be held.")
         if start.slot in self._running.values():
             return False
-        if start.swaps:
-            self._swap(self._held[start.slot], start.restored)
+        self._saved = start.saved
         self._held[start.slot] = start.kept
         self._running[match] = start.slot
         return True
@@ -86,23 +86,77 @@ class Slots(CacheModel):
             return idle[0], bool(self.host_tokens)
         return slot, bool(self.host_tokens) and shared[slot] < len(self._held[slot].tokens) / 2
 
-    def _best_saved(self, held: Sequence, prompt: Tokens) -> Sequence | None:
+    def _pinned(self, prompt: Tokens, slot: int) -> tuple[int, bool]:
+        return slot, False
+
+    def _swapped(self, held: Sequence, prompt: Tokens) -> tuple[list[Sequence], Sequence | None]:
+        """Saves the slot, and takes the best entry for the prompt out. Gives the host cache then, and that entry."""
+        saved = self._with(held)
+        restored = self._best_of(saved, held, prompt)
+        return self._trimmed([each for each in saved if each is not restored]), restored
+
+    def _with(self, held: Sequence) -> list[Sequence]:
+        """Gives the host cache with this sequence, which takes the place of any that it continues."""
+        if not held.tokens or any(saved.tokens.startswith(held.tokens) for saved in self._saved):
+            return self._saved
+        return [*(saved for saved in self._saved if not held.tokens.startswith(saved.tokens)), held]
+
+    def _trimmed(self, saved: list[Sequence]) -> list[Sequence]:
+        """Leaves out the oldest entries until the rest fit. The newest always stays."""
+        size_tokens, first = sum(map(self._size_tokens, saved)), 0
+        while first < len(saved) - 1 and size_tokens > self.host_tokens:
+            size_tokens -= self._size_tokens(saved[first])
+            first += 1
+        return saved[first:]
+
+    def _best_of(self, entries: list[Sequence], held: Sequence, prompt: Tokens) -> Sequence | None:
         """An entry must beat the slot both in the tokens shared and in the share of itself that is kept."""
         best, best_shared = None, common_prefix(held.tokens, prompt)
         best_kept = best_shared / len(held.tokens) if held.tokens else -1
-        for saved in self._saved:
+        for saved in entries:
             shared = common_prefix(saved.tokens, prompt)
             kept = shared / len(saved.tokens)
             if kept >= LEAST_RESTORED_SHARE and kept > best_kept and shared > best_shared:
                 best, best_shared, best_kept = saved, shared, kept
         return best
 
-    def _swap(self, held: Sequence, restored: Sequence | None) -> None:
-        if held.tokens and not any(saved.tokens.startswith(held.tokens) for saved in self._saved):
-            self._saved = [*(saved for saved in self._saved if not held.tokens.startswith(saved.tokens)), held]
-        self._saved = [saved for saved in self._saved if saved is not restored]
-        while len(self._saved) > 1 and sum(map(self._size_tokens, self._saved)) > self.host_tokens:
-            del self._saved[0]
-
     def _size_tokens(self, saved: Sequence) -> float:
         return self.checkpoints.size_tokens(saved) if self.checkpoints else len(saved.tokens)
+
+
+class EagerSlots(Slots):
+    """The rules of current builds, which save a slot sooner, and make room for it before they restore another."""
+
+    def __init__(
+        self,
+        slots: int,
+        host_tokens: int,
+        least_similarity: float = 0.1,
+        checkpoints: Checkpoints | None = None,
+        saves_idle_slots: bool = True,
+    ) -> None:
+        super().__init__(slots, host_tokens, least_similarity, checkpoints)
+        self.saves_idle_slots = saves_idle_slots and bool(host_tokens)
+        self._oldest_first = list(range(slots))
+
+    def hold(self, match: Match, total_tokens: int) -> bool:
+        is_new = match not in self._running
+        is_held = super().hold(match, total_tokens)
+        if is_new and is_held and self.saves_idle_slots:
+            busy = set(self._running.values())
+            for slot, held in enumerate(self._held):
+                if slot not in busy:
+                    self._saved = self._with(held)
+        return is_held
+
+    def _pinned(self, prompt: Tokens, slot: int) -> tuple[int, bool]:
+        held = self._held[slot].tokens
+        shared = common_prefix(held, prompt)
+        is_like = shared / len(prompt) > self.least_similarity and shared >= len(held) / 2
+        return slot, bool(self.host_tokens and self.least_similarity and held) and not is_like
+
+    def _with(self, held: Sequence) -> list[Sequence]:
+        if any(saved is held for saved in self._saved) or self._size_tokens(held) > self.host_tokens:
+            return self._saved
+        saved = super()._with(held)
+        return saved if saved is self._saved else self._trimmed(saved)

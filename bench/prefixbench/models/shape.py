@@ -28,6 +28,7 @@ class ModelShape:
     parameters: int | None = None  # an estimate for a config.json, without any vision or audio part
     weight_bytes: int | None = None
     layer_16_bit_state_bytes: int = 0  # the part of `layer_state_bytes` that holds a convolution's inputs in 16 bits
+    asks_for_32_bit_state: bool = True  # else vLLM on a GPU keeps the rest in 16 bits too
 
     @property
     def kind(self) -> Kind:

@@ -57,10 +57,17 @@ def shape_of_config(config: Json) -> ModelShape:
         recurrent_layers=counts[Layer.RECURRENT],
         layer_state_bytes=4 * recurrent.matrix_values + 2 * recurrent.convolution_values,
         layer_16_bit_state_bytes=2 * recurrent.convolution_values,
+        asks_for_32_bit_state=_state_dtype(config) == "float32",
         context_tokens=config.get("max_position_embeddings"),
         parameters=parameters,
         weight_bytes=parameters and _weight_bytes(config, parameters),
     )
+
+
+def _state_dtype(config: Json) -> str | None:
+    if config.get("model_type") == "nemotron_h":
+        return str(config.get("mamba_ssm_cache_dtype", "float32"))
+    return config.get("mamba_ssm_dtype")
 
 
 def has_window_or_state(config: Json) -> bool:

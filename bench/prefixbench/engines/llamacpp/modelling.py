@@ -6,7 +6,7 @@ from functools import cached_property
 from prefixbench.caches import rules
 from prefixbench.caches.base import CacheModel
 from prefixbench.caches.checkpoints import Checkpoints, saved_token_bytes
-from prefixbench.caches.slots import Slots
+from prefixbench.caches.slots import EagerSlots, Slots
 from prefixbench.core.prefix import Tokens
 from prefixbench.engines.llamacpp import aborts, settings
 from prefixbench.engines.modelling import UNLIMITED_TOKENS, Modelled, Modeller
@@ -66,9 +66,8 @@ def llamacpp_cache(
         host_tokens = UNLIMITED_TOKENS
     similarity = flags.number("--slot-prompt-similarity", "-sps")
     keeps_all_tokens = shape.kind is Kind.WINDOW and flags.has("--swa-full")
-    checkpoints = None
+    chosen, checkpoints = rules.llamacpp_rules(version), None
     if shape.kind is not Kind.PLAIN and not keeps_all_tokens:
-        chosen = rules.llamacpp_rules(version)
         batch_tokens = flags.whole(Checkpoints.batch_tokens, "--batch-size", "-b", least=1)
         micro_batch_tokens = flags.whole(Checkpoints.micro_batch_tokens, "--ubatch-size", "-ub", least=1)
         checkpoints = Checkpoints(
@@ -80,7 +79,10 @@ def llamacpp_cache(
             micro_batch_tokens=min(batch_tokens, micro_batch_tokens),
             user_mark=user_mark,
         )
-    cache = Slots(slots, host_tokens, 0.1 if similarity is None else similarity, checkpoints)
+    least_similarity = 0.1 if similarity is None else similarity
+    cache = Slots(slots, host_tokens, least_similarity, checkpoints)
+    if chosen.saves_idle_slots:
+        cache = EagerSlots(slots, host_tokens, least_similarity, checkpoints, not flags.has("--no-cache-idle-slots"))
     return Modelled(cache, 1, (checkpoints.rules,) if checkpoints else ())
 
 

@@ -151,6 +151,7 @@ class VllmLauncher(Launcher):
             reasoning_parser=reasoning_parser(own_template),
             generation_config="vllm",  # not the model's sampling defaults
             dtype=self._dtype,
+            mamba_ssm_cache_dtype=settings.state_dtype(self.setup),
             enforce_eager=on_cpu,
         )
 

@@ -55,7 +55,7 @@ def vllm_cache(
     block_tokens: int | None = None,
 ) -> Modelled:
     """`block_tokens` is a --block-size that is not among `flags`."""
-    chosen = rules.vllm_rules(version)
+    chosen, shape = rules.vllm_rules(version), settings.with_stored_state(shape, flags, on_gpu)
     given = flags.whole(block_tokens or 0, "--block-size", least=1)
     usual = given or (chosen.gpu_block_tokens if on_gpu else settings.CPU_BLOCK_TOKENS)
     block_tokens, states = enlarged_block_tokens(shape, usual), settings.block_states(shape, flags, chosen)

@@ -113,6 +113,7 @@ class VllmPlanner(Planner):
             max_num_seqs=setup.config.slots,
             block_size=settings.given_block_tokens(setup),
             dtype=None if self.on_gpu else settings.cpu_dtype(setup),
+            mamba_ssm_cache_dtype=settings.state_dtype(setup),
             enable_prefix_caching=True,
             enable_prompt_tokens_details=True,
             chat_template=setup.template_file,

@@ -1,6 +1,7 @@
 """The settings of vLLM that a launch and its model share."""
 
 import math
+from dataclasses import replace
 
 from prefixbench.caches import rules
 from prefixbench.caches.block_states import BlockStates, enlarged_block_tokens
@@ -20,6 +21,21 @@ def _is_recurrent(setup: Setup) -> bool:
 def cpu_dtype(setup: Setup) -> str:
     """The CPU kernels for recurrent layers take only bfloat16."""
     return "bfloat16" if _is_recurrent(setup) else "float32"
+
+
+def state_dtype(setup: Setup) -> str | None:
+    """Gives the --mamba-ssm-cache-dtype that we set. Left to itself, vLLM would choose by the kind of CPU."""
+    return "float32" if setup.device != "cuda" and _is_recurrent(setup) else None
+
+
+def with_stored_state(shape: ModelShape, user_flags: UserFlags, on_gpu: bool) -> ModelShape:
+    """Gives the shape with a recurrent state of the size that vLLM stores, which decides the size of its blocks."""
+    given = user_flags.value("--mamba-ssm-cache-dtype") or "auto"
+    if given == "float32" or (given == "auto" and (shape.asks_for_32_bit_state or not on_gpu)):
+        return shape
+    matrix_bytes = shape.layer_state_bytes - shape.layer_16_bit_state_bytes
+    state_bytes = matrix_bytes // 2 + shape.layer_16_bit_state_bytes
+    return replace(shape, layer_state_bytes=state_bytes, layer_16_bit_state_bytes=state_bytes)
 
 
 def cpu_value_bytes(setup: Setup) -> int:
@@ -46,7 +62,7 @@ def pool_blocks(setup: Setup) -> int | None:
     block_tokens = setup.flags.whole(given_block_tokens(setup) or SMALL_BLOCK_TOKENS, "--block-size", least=1)
     if not setup.model.needs_checkpoints:
         return math.ceil(capacity_tokens / block_tokens)
-    shape = setup.model.shape
+    shape = with_stored_state(setup.model.shape, setup.flags, setup.device == "cuda")
     block_tokens = enlarged_block_tokens(shape, block_tokens)
     states = block_states(shape, setup.flags, rules.vllm_rules(setup.config.version))
     if states is None:
