@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from prefixbench.caches.checkpoints import Checkpoints
+from prefixbench.caches.current_checkpoints import CurrentCheckpoints
 from prefixbench.core.errors import UserError
 
 
@@ -23,8 +25,7 @@ class VllmRules(Rules):
 @dataclass(frozen=True)
 class LlamaCppRules(Rules):
     spacing_flags: tuple[str, ...]
-    saves_periodically: bool  # else at the start of user messages
-    saves_whole_buffer: bool  # else one window, which serves no earlier fork
+    checkpoints: type[Checkpoints]
     saves_idle_slots: bool  # to the host cache, at each request
 
 
@@ -38,16 +39,14 @@ LLAMACPP_B9222 = LlamaCppRules(
     "llama.cpp b9222",
     was_run=True,
     spacing_flags=("--checkpoint-every-n-tokens", "-cpent"),
-    saves_periodically=True,
-    saves_whole_buffer=True,
+    checkpoints=Checkpoints,
     saves_idle_slots=False,
 )
 LLAMACPP_CURRENT = LlamaCppRules(
     "current llama.cpp",
-    was_run=False,
+    was_run=True,
     spacing_flags=("--checkpoint-min-step",),
-    saves_periodically=False,
-    saves_whole_buffer=False,
+    checkpoints=CurrentCheckpoints,
     saves_idle_slots=True,
 )
 VLLM_OFFLOAD = Rules("vLLM's offload tier", was_run=False)

@@ -38,7 +38,9 @@ class Slots(CacheModel):
         saved, restored = self._swapped(self._held[slot], prompt) if swaps else (self._saved, None)
         held = self._held[slot].loaded(restored) if restored else self._held[slot]
         shared = common_prefix(held.tokens, prompt) if reuse else 0
-        kept = self.checkpoints.rolled_back(held, shared) if self.checkpoints else Sequence(prompt[:shared])
+        kept = Sequence(prompt[:shared])
+        if self.checkpoints:
+            kept = self.checkpoints.rolled_back(held, shared, len(prompt))
         cached = hit_tokens(len(kept.tokens), len(prompt))
         match = Match(
             prompt,
@@ -156,7 +158,11 @@ class EagerSlots(Slots):
         return slot, bool(self.host_tokens and self.least_similarity and held) and not is_like
 
     def _with(self, held: Sequence) -> list[Sequence]:
-        if any(saved is held for saved in self._saved) or self._size_tokens(held) > self.host_tokens:
+        if any(saved.tokens is held.tokens for saved in self._saved):
+            return self._saved
+        if self.checkpoints:
+            held = self.checkpoints.as_saved(held)
+        if self._size_tokens(held) > self.host_tokens:
             return self._saved
         saved = super()._with(held)
         return saved if saved is self._saved else self._trimmed(saved)

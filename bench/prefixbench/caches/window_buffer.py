@@ -6,6 +6,7 @@ old tokens than it needs room for. So the cells are followed one by one.
 
 from collections import deque
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -35,6 +36,14 @@ class WindowBuffer:
         """The earliest token that it holds, or 0 if it is empty."""
         positions = self.positions
         return int(positions.min()) if len(positions) else 0
+
+    @cached_property
+    def size_tokens(self) -> int:
+        return len(self.positions)
+
+    def window_alone(self) -> Self:
+        """Removes the tokens that lie behind the window of the latest one."""
+        return replace(self, cells=np.where(self.cells <= self.cells.max() - self.window_tokens, EMPTY, self.cells))
 
     def cut(self, end: int) -> Self:
         """Removes the tokens from `end` on."""

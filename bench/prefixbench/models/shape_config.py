@@ -65,9 +65,9 @@ def shape_of_config(config: Json) -> ModelShape:
 
 
 def _state_dtype(config: Json) -> str | None:
-    if config.get("model_type") == "nemotron_h":
-        return str(config.get("mamba_ssm_cache_dtype", "float32"))
-    return config.get("mamba_ssm_dtype")
+    """32 bits are vLLM's default for Nemotron-H, and what every config of Qwen3.5 asks for."""
+    usual = "float32" if config.get("model_type", "").startswith(("nemotron_h", "qwen3_5")) else None
+    return config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype") or usual
 
 
 def has_window_or_state(config: Json) -> bool:

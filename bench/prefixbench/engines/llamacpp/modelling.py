@@ -7,12 +7,18 @@ from prefixbench.caches import rules
 from prefixbench.caches.base import CacheModel
 from prefixbench.caches.checkpoints import Checkpoints, saved_token_bytes
 from prefixbench.caches.slots import EagerSlots, Slots
+from prefixbench.core.errors import unknown
 from prefixbench.core.prefix import Tokens
 from prefixbench.engines.llamacpp import aborts, settings
+from prefixbench.engines.memory import GGUF_BITS
 from prefixbench.engines.modelling import UNLIMITED_TOKENS, Modelled, Modeller
+from prefixbench.engines.planning import stored_shape
+from prefixbench.engines.setup import Setup
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models.shape import Kind, ModelShape
 from prefixbench.models.user_mark import user_mark
+
+KEY_FLAGS, VALUE_FLAGS = ("--cache-type-k", "-ctk"), ("--cache-type-v", "-ctv")
 
 
 class LlamaCppModeller(Modeller):
@@ -23,9 +29,10 @@ class LlamaCppModeller(Modeller):
     def empty_cache(self) -> Modelled:
         setup = self.setup
         slots, host_mib = settings.slots(setup), settings.host_cache_mib(setup)
-        modelled = llamacpp_cache(
-            setup.model.shape, setup.flags, setup.config.version, slots, host_mib, self._user_mark
-        )
+        version = setup.config.version
+        is_conda_x86 = setup.device == "cpu" and "cpu_mkl" in (version or "")  # which we launch with 32-bit values
+        shape = cached_shape(setup, "f32" if is_conda_x86 else "f16")
+        modelled = llamacpp_cache(shape, setup.flags, version, slots, host_mib, self._user_mark)
         warm_up(modelled.cache, host_mib)
         return replace(modelled, cache_tokens=slots * setup.context, slots=slots, details={"host_cache_mib": host_mib})
 
@@ -42,6 +49,17 @@ class LlamaCppModeller(Modeller):
         if not self.setup.model.needs_checkpoints:
             return script
         return aborts.safe_script(script, output_tokens, self.setup.flags)
+
+
+def cached_shape(setup: Setup, usual_type: str = "f16") -> ModelShape:
+    """Gives the model's shape at the precision of the cache, which the user's flags may set."""
+    bits = 0.0
+    for names in (KEY_FLAGS, VALUE_FLAGS):
+        name = setup.flags.value(*names) or usual_type
+        if name not in GGUF_BITS:
+            raise unknown(f"value of {names[0]}", name, GGUF_BITS)
+        bits += GGUF_BITS[name] / 2
+    return stored_shape(with_wide_states(setup.model.shape), bits / 8)
 
 
 def with_wide_states(shape: ModelShape) -> ModelShape:
@@ -70,9 +88,8 @@ def llamacpp_cache(
     if shape.kind is not Kind.PLAIN and not keeps_all_tokens:
         batch_tokens = flags.whole(Checkpoints.batch_tokens, "--batch-size", "-b", least=1)
         micro_batch_tokens = flags.whole(Checkpoints.micro_batch_tokens, "--ubatch-size", "-ub", least=1)
-        checkpoints = Checkpoints(
+        checkpoints = chosen.checkpoints(
             shape,
-            chosen,
             most=flags.whole(Checkpoints.most, "--ctx-checkpoints", "--swa-checkpoints", "-ctxcp"),
             spacing_tokens=flags.whole(Checkpoints.spacing_tokens, *chosen.spacing_flags, least=-1),
             batch_tokens=batch_tokens,
@@ -83,7 +100,7 @@ def llamacpp_cache(
     cache = Slots(slots, host_tokens, least_similarity, checkpoints)
     if chosen.saves_idle_slots:
         cache = EagerSlots(slots, host_tokens, least_similarity, checkpoints, not flags.has("--no-cache-idle-slots"))
-    return Modelled(cache, 1, (checkpoints.rules,) if checkpoints else ())
+    return Modelled(cache, 1, (chosen,))
 
 
 MODELLER = LlamaCppModeller

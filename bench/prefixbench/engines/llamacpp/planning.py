@@ -7,21 +7,19 @@ from prefixbench.caches import rules
 from prefixbench.caches.base import CacheModel
 from prefixbench.caches.checkpoints import BUFFER_PADDING_TOKENS, Checkpoints
 from prefixbench.config.server import ServerConfig
-from prefixbench.core.errors import unknown
 from prefixbench.engines.command import flags
 from prefixbench.engines.llamacpp import settings
 from prefixbench.engines.llamacpp.launching import WORKING_BYTES
-from prefixbench.engines.llamacpp.modelling import llamacpp_cache, warm_up, with_wide_states
-from prefixbench.engines.memory import GGUF_BITS, gguf_weight_bytes, sequence_bytes
+from prefixbench.engines.llamacpp.modelling import KEY_FLAGS, VALUE_FLAGS, cached_shape, llamacpp_cache, warm_up
+from prefixbench.engines.memory import gguf_weight_bytes, sequence_bytes
 from prefixbench.engines.modelling import Modelled
-from prefixbench.engines.planning import CHANGES_ANSWERS, VISIBLE_SHARE, Choice, Planner, parameters, stored_shape
+from prefixbench.engines.planning import CHANGES_ANSWERS, VISIBLE_SHARE, Choice, Planner, parameters
 from prefixbench.models.defaults import GIB
 from prefixbench.models.shape import Kind, ModelShape
 from prefixbench.models.user_mark import user_mark
 
 MIB = 2**20
 MOST_SLOTS = 256
-KEY_FLAGS, VALUE_FLAGS = ("--cache-type-k", "-ctk"), ("--cache-type-v", "-ctv")
 SIMILARITY_FLAGS, HOST_FLAGS = ("--slot-prompt-similarity", "-sps"), ("--cache-ram", "-cram")
 CLOSE_CHECKPOINT_TOKENS = 2048
 
@@ -35,13 +33,7 @@ class LlamaCppPlanner(Planner):
 
     @cached_property
     def _shape(self) -> ModelShape:
-        bits = 0.0
-        for names in (KEY_FLAGS, VALUE_FLAGS):
-            name = self.setup.flags.value(*names) or "f16"
-            if name not in GGUF_BITS:
-                raise unknown(f"value of {names[0]}", name, GGUF_BITS)
-            bits += GGUF_BITS[name] / 2
-        return stored_shape(with_wide_states(self.setup.model.shape), bits / 8)
+        return cached_shape(self.setup)
 
     @cached_property
     def _cache_bytes(self) -> float:
