@@ -33,7 +33,8 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, cli, 
         assert load_experiment(yaml.safe_load(text)).arms
     for line in re.findall(r"^prefixbench .*", "".join(blocks(page, "sh")).replace("\\\n", ""), re.MULTILINE):
         name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)[1:]
-        if "weightless" in line or re.match(r"prefixbench (report|explain) results/[^>]*$", line):
+        is_quick = "weightless" in line or re.match(r"prefixbench (report|explain) results/[^>]*$", line)
+        if is_quick and name != "serve":
             assert cli(name, *arguments).returncode == 0, line
         else:  # it needs the reader's own server or files
             parser().parse_args([name, *arguments])

@@ -50,8 +50,10 @@ def assert_curve_holds(plan, requests):
     later = {agents: cached_pct(by_agents[agents].query("turn > 0")) for agents in predicted}
     most_agents = max(agents for agents in later if later[agents] >= later[1] - 5)
     print(f"\nFIGURES {plan.command}\n  predicted {plan.most_agents} {predicted}\n  measured {most_agents} {measured}")
-    # Requests that are sent at once race each other, so their order differs from run to run.
-    assert measured == pytest.approx(predicted, abs=2 if plan.config["load"].get("one_at_a_time") else 5)
+    if not plan.config["load"].get("one_at_a_time"):
+        # Requests that are sent at once race each other. Past the collapse, their order decides who is evicted.
+        measured = {agents: share for agents, share in measured.items() if agents <= plan.most_agents}
+    assert measured == pytest.approx({agents: predicted[agents] for agents in measured}, abs=2)
     assert abs(most_agents - plan.most_agents) <= 1
     assert most_agents < max(predicted)
 
