@@ -1,11 +1,9 @@
 """Loads, runs and reports an experiment, for the commands that take a config."""
 
-import gc
-import sys
 from argparse import Namespace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from prefixbench.cli.closing import close, close_afresh
 from prefixbench.core.errors import UserError, several
 from prefixbench.core.waiting import waiting
 
@@ -67,24 +65,9 @@ def measure_and_report(experiment: "Experiment", args: Namespace, mode: "Mode") 
     except KeyboardInterrupt:
         say(f"Interrupted. What finished is kept: resume with --out {folder}")
         raise
-    _report(folder, args)
-
-
-def _report(folder: Path, args: Namespace) -> NoReturn:
-    """Writes the page, prints the verdict, and exits with 1 if an arm did not finish."""
-    from prefixbench.core.console import say
-
-    gc.collect()  # the memory of the run's conversations can then serve the report
-    with waiting("Writing the report"):
-        from prefixbench.analysis.arm_summary import Status
-        from prefixbench.report.formats import print_brief, print_reports
-        from prefixbench.report.html import write_report
-
-        report = write_report(folder)
-    say(f"Report: {folder / 'report.html'}")
+    if args.command == "run" and not mode.ray:  # Ray must see its own process end
+        close_afresh(folder)
+    if args.command == "agent":  # live agents do different work, so only the full tables tell
+        close(folder, "table")
     form = getattr(args, "format", "table")
-    if form == "table" and args.command != "agent":  # live agents do different work, so only the full tables tell
-        print_brief(report, folder)
-    else:
-        print_reports([report], form)
-    sys.exit(any(arm.status not in (Status.OK, Status.SKIPPED) for arm in report.rows))
+    close(folder, None if form == "table" else form)

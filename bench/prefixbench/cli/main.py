@@ -1,46 +1,15 @@
-"""The entry point: runs a command, and turns its errors into one sentence and an exit status."""
+"""The entry point of the command line."""
 
-import gc
-import io
-import os
-import signal
 import sys
-from contextlib import suppress
 
 from prefixbench.cli.arguments import parser
-from prefixbench.core.errors import RunError, UserError, printable
+from prefixbench.cli.process import run_as_process
 
 
-def _prepare_stdout() -> None:
-    """Puts a buffer before a raw stdout, as PYTHONUNBUFFERED makes it: one raw write may take only part of a text."""
-    stdout = sys.stdout
-    if not isinstance(stdout, io.TextIOWrapper):
-        return
-    if isinstance(stdout.buffer, io.RawIOBase):
-        buffered = io.BufferedWriter(io.FileIO(stdout.fileno(), "w", closefd=False))
-        sys.stdout = stdout = io.TextIOWrapper(buffered, stdout.encoding, line_buffering=True)
-    stdout.reconfigure(errors="replace")
-    with suppress(OSError):  # a stream in memory has no descriptor
-        os.set_blocking(stdout.fileno(), True)
+def _execute() -> None:
+    args = parser().parse_args(sys.argv[1:] or ["--help"])
+    args.execute(args)
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # collections would otherwise slow imports, and pause the timing of requests
-    # A script that starts a command with `&` makes it ignore SIGINT, and SIGTERM ends it by way of SIGINT.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    _prepare_stdout()
-    try:
-        args = parser().parse_args(sys.argv[1:] or ["--help"])
-        try:
-            args.execute(args)
-        finally:
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # as under `| head`
-        sys.stdout = None
-        sys.exit(1)
-    except (UserError, RunError, OSError) as error:
-        print(printable(f"prefixbench: {error}"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    run_as_process(_execute)
