@@ -3,15 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from importlib import import_module
-from importlib.util import find_spec
 
 from prefixbench.caches.base import CacheModel
 from prefixbench.caches.checkpoints import VALUE_BYTES
 from prefixbench.config.server import ServerConfig
-from prefixbench.core.engine_names import ENGINE_NAMES, part_module
 from prefixbench.core.errors import UserError
 from prefixbench.core.messages import Json
+from prefixbench.engines.finding import engines_with, find_part
 from prefixbench.engines.setup import Setup
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.models import Model
@@ -88,6 +86,11 @@ class Planner(ABC):
         """Gives the user's flags together with those that the plan adds."""
         return UserFlags(self.config().args)
 
+    def _stored_shape(self, usual_value_bytes: int) -> ModelShape:
+        """Follows --kv-cache-dtype, which vLLM and SGLang both have."""
+        is_fp8 = (self.setup.flags.value("--kv-cache-dtype") or "").startswith("fp8")
+        return stored_shape(self.setup.model.shape, 1 if is_fp8 else usual_value_bytes)
+
     def _larger_host_cache(self, device_cache_bytes: float) -> tuple[int, str]:
         """Gives a size in GiB that is well above both tiers of today, and the reason why it is not advised."""
         size_gib = 2 ** math.ceil(math.log2(max(1, 2 * max(self.memory.host_bytes, device_cache_bytes) / GIB)))
@@ -99,11 +102,10 @@ class Planner(ABC):
 
 
 def planner_of(setup: Setup, memory: Memory) -> Planner:
-    name = part_module(setup.facts.name, "planning")
-    if not find_spec(name):
-        *others, last = [engine for engine in ENGINE_NAMES if find_spec(part_module(engine, "planning"))]
-        raise UserError(f"There is no cache model of {setup.facts.name}: plan for {', '.join(others)} or {last}.")
-    planner: Planner = import_module(name).PLANNER(setup, memory)
+    part = find_part(setup.facts.name, "planning")
+    if part is None:
+        raise UserError(f"There is no cache model of {setup.facts.name}: plan for {engines_with('planning')}.")
+    planner: Planner = part.PLANNER(setup, memory)
     return planner
 
 

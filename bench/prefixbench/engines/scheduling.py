@@ -1,10 +1,8 @@
 """The part of an engine that says how its server shares each step among requests."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 
-from prefixbench.core.engine_names import part_module
+from prefixbench.engines.finding import find_part
 from prefixbench.engines.user_flags import UserFlags
 
 
@@ -20,8 +18,6 @@ class Batching:
 
 def batching_of(engine: str, flags: UserFlags, on_gpu: bool, slots: int | None) -> Batching:
     """An engine whose scheduler is not known serves one request at a time."""
-    name = part_module(engine, "scheduling")
-    if not find_spec(name):
-        return Batching()
-    batching: Batching = import_module(name).batching(flags, on_gpu, slots)
+    part = find_part(engine, "scheduling")
+    batching: Batching = part.batching(flags, on_gpu, slots) if part else Batching()
     return batching

@@ -15,7 +15,6 @@ from prefixbench.engines.planning import (
     Choice,
     Planner,
     loaded_weight_bytes,
-    stored_shape,
 )
 from prefixbench.engines.sglang.launching import CUDA_CONTEXT_BYTES, USUAL_RESERVES_GIB, reasoning_parser, tool_parser
 from prefixbench.engines.sglang.modelling import STATE_MEMORY_RATIO, sglang_cache
@@ -40,8 +39,7 @@ class SglangPlanner(Planner):
 
     @cached_property
     def _shape(self) -> ModelShape:
-        is_fp8 = (self.setup.flags.value("--kv-cache-dtype") or "").startswith("fp8")
-        return stored_shape(self.setup.model.shape, 1 if is_fp8 else self._value_bytes)
+        return self._stored_shape(self._value_bytes)
 
     @property
     def _usual_reserve_gib(self) -> float:

@@ -18,7 +18,6 @@ from prefixbench.engines.planning import (
     Choice,
     Planner,
     loaded_weight_bytes,
-    stored_shape,
 )
 from prefixbench.engines.user_flags import UserFlags
 from prefixbench.engines.vllm import settings
@@ -47,8 +46,7 @@ class VllmPlanner(Planner):
 
     @cached_property
     def _shape(self) -> ModelShape:
-        is_fp8 = (self.setup.flags.value("--kv-cache-dtype") or "").startswith("fp8")
-        return stored_shape(self.setup.model.shape, 1 if is_fp8 else self._value_bytes)
+        return self._stored_shape(self._value_bytes)
 
     @cached_property
     def _block_tokens(self) -> int:
