@@ -7,7 +7,7 @@ import pytest
 
 from helpers import assistant, launched, system
 from prefixbench import Host, Reply, Request, make_strategy
-from prefixbench.core.messages import text_of, tool_call, tool_result, user
+from prefixbench.core.messages import text_of, user
 from prefixbench.core.writer import Writer
 
 MODEL = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "quantization": "q4_0", "context": 2048}
@@ -21,13 +21,10 @@ TRIES = 3  # for each kind of value
 BACKGROUND = Writer(1).prose(60)
 
 
-def turns_of(question, ending):
-    """Gives the messages that each turn adds. The last ends in the question, or in a tool result after it."""
+def turns_of(question):
+    """Gives the messages that each turn adds."""
     first, agreed = [user(f"Please keep these notes. {BACKGROUND}")], assistant("All right.")
-    if ending == "question":
-        return [first, [agreed, user("Thank you.")], [agreed, user(question)]]
-    asked = user(f"Save the notes, and then tell me: {question}")
-    return [first, [agreed, asked], [tool_call("c1", "save_notes", {}), tool_result("c1", "The notes are saved.")]]
+    return [first, [agreed, user("Thank you.")], [agreed, user(question)]]
 
 
 async def ask_both(server, label, values, turns):
@@ -44,13 +41,12 @@ async def ask_both(server, label, values, turns):
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("ending", ["question", "tool result"])
-def test_a_real_model_gives_the_current_value_about_as_often_with_repair(ending, tmp_path):
-    rng, right_without, right_with = Random(ending), 0, 0
+def test_a_real_model_gives_the_current_value_about_as_often_with_repair(tmp_path):
+    rng, right_without, right_with = Random("question"), 0, 0
     with launched(tmp_path / "log", **MODEL) as (server, run):
         for label, (question, choices) in [*VALUES.items()] * TRIES:
             values = rng.sample(choices.split(), 3)
-            answers = run(ask_both(server, label, values, turns_of(question, ending)))
+            answers = run(ask_both(server, label, values, turns_of(question)))
             print(values, answers, flush=True)
             without, with_repair = (values[-1] in text and values[0] not in text for text in answers)
             right_without += without

@@ -31,7 +31,7 @@ def close_afresh(folder: Path) -> NoReturn:
     """Closes the run in a new interpreter that replaces this one, so that its memory is free for the report."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, folder])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(folder)])
 
 
 if __name__ == "__main__":
