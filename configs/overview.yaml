@@ -4,17 +4,14 @@ summaries: scripted # the CPU's default model is too weak to summarise
 summary_tokens: 60
 cases:
   react:
-    workload: {kind: react, conversations: 5, turns: 5, result_tokens: 30, seed: 1}
-    strategies:
-      - correct
-      - dynamic_system
-      - shuffled_tools
-      - dynamic_profile
-      - {sliding_window: {label: sliding_window, messages: 4}} # scaled to these short conversations
-      - text_format
+    workload: {kind: react, conversations: 4, turns: 4, result_tokens: 30, seed: 1}
+    strategies: [correct, dynamic_system, shuffled_tools, dynamic_profile, text_format]
+  longer: # a window of six messages drops nothing before the fifth turn
+    workload: {kind: react, conversations: 4, turns: 7, result_tokens: 30, seed: 1}
+    strategies: [correct, sliding_window]
   tasks:
     server.model: weightless
-    workload: {kind: tasks, conversations: 6, tasks: 4, calls: 1, result_tokens: 330, host: per_conversation, seed: 1}
+    workload: {kind: tasks, conversations: 4, tasks: 4, calls: 1, result_tokens: 330, host: per_conversation, seed: 1}
     strategies:
       - correct
       - {tokenpilot: {label: tokenpilot, trigger_chars: 700, target_chars: 400}}
