@@ -1,7 +1,7 @@
 # keepwarm against the other strategies that keep to a budget of 2,048 tokens, with a pause of 5 s before each turn.
 # Each rival gets prewarm too, where that can help it. tokenpilot keeps to no budget, and is here for comparison.
 server: {context: 8192}
-workload: {kind: tasks, conversations: 4, tasks: 5, calls: 1, result_tokens: 330, seed: 606}
+workload: {kind: tasks, conversations: 3, tasks: 5, calls: 1, result_tokens: 330, seed: 606}
 summaries: scripted
 load: {pause_s: 5}
 strategies:

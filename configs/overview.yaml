@@ -7,7 +7,7 @@ cases:
     workload: {kind: react, conversations: 4, turns: 4, result_tokens: 30, seed: 1}
     strategies: [correct, dynamic_system, shuffled_tools, dynamic_profile, text_format]
   longer: # a window of six messages drops nothing before the fifth turn
-    workload: {kind: react, conversations: 4, turns: 7, result_tokens: 30, seed: 1}
+    workload: {kind: react, conversations: 3, turns: 7, result_tokens: 30, seed: 1}
     strategies: [correct, sliding_window]
   tasks:
     server.model: weightless
