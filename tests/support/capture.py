@@ -1,4 +1,4 @@
-"""Refreshes tests/captured from real servers: python tests/capture.py ENGINE..."""
+"""Refreshes tests/support/captured from real servers: python tests/support/capture.py ENGINE..."""
 
 import json
 import sys

@@ -4,6 +4,8 @@
 - `launching.py` holds `LAUNCHER`, which installs and starts the server.
 - `speaking.py` holds `SPEAKER`, which sends requests and reads what only this server reports.
 - `modelling.py` holds `MODELLER`, which builds a model of the server's cache.
+- `scheduling.py` holds `batching`, which gives its limits on running requests.
+- `planning.py` holds `PLANNER`, which turns memory into a cache.
 
-`facts.facts_of` and the functions of `parts.py` find a part by the engine's name, and import it only then.
+A part is found by the engine's name, and imported only then.
 """
