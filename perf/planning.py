@@ -42,7 +42,7 @@ def plan(work: Path) -> None:
     shutil.copytree(find_model("weightless").path, model, ignore=shutil.ignore_patterns("*.safetensors"))
     (model / "config.json").write_text(json.dumps(LLAMA_8B | {"max_position_embeddings": 131072}))
     for engine in ("vllm", "sglang", "llamacpp"):
-        options = ["--server", engine, "--model", model, "--memory-gb", 24, "--agents", 12, "--out", work / engine]
+        options = ["--server", engine, "--model", model, "--memory-gb", 32, "--agents", 12, "--out", work / engine]
         used = cost(PREFIXBENCH, "plan", log, *options)
         check(f"plan for {engine}, {log.name} (CPU s)", used.cpu_s, 30, f"{used.memory_mb:.0f} MB")
 

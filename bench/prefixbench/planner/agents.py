@@ -35,26 +35,28 @@ class Step:
 @dataclass(frozen=True, slots=True)
 class Sent:
     request: Request
+    prompt: Tokens
     script: ScriptedReply | None
     turn: int
 
 
 class _Listener:
-    """A backend that only notes what it is sent."""
+    """A backend that notes what it is sent, and counts it as a server would: `repair` sizes its notes by that."""
 
     may_truncate = False
     block_tokens = None
 
-    def __init__(self, context: int) -> None:
-        self.context, self.turn = context, 0
+    def __init__(self, context: int, prompter: Prompter) -> None:
+        self.context, self.turn, self._prompter = context, 0, prompter
         self.sent: list[Sent] = []
 
     def count_turn(self) -> None:
         self.turn += 1
 
     async def send(self, request: Request, route: Route) -> Reply:
-        self.sent.append(Sent(request, route.script, self.turn))
-        return Reply(finish_reason="length")
+        (prompt,) = self._prompter.tokens([request])
+        self.sent.append(Sent(request, prompt, route.script, self.turn))
+        return Reply(finish_reason="length", prompt_tokens=len(prompt))
 
 
 class Agents:
@@ -97,7 +99,7 @@ class Agents:
     async def _listen(self, conversation: Conversation) -> list[Sent]:
         arm = hurried(self.arm, self._context)
         arm = replace(arm, load=arm.load.model_copy(update={"concurrency": 2, "one_at_a_time": False, "pause_s": 0}))
-        listener, arm_pass = _Listener(self._context), Pass(arm, 0, lambda line: None)
+        listener, arm_pass = _Listener(self._context, self._prompter), Pass(arm, 0, lambda line: None)
         arm_pass.backend, arm_pass.on_turn = listener, listener.count_turn
         await play_conversations(arm_pass, [conversation])
         return listener.sent
@@ -106,7 +108,7 @@ class Agents:
         steps: list[Step] = []
         previous = ""
         for sent in await self._listen(conversation):
-            prompt = await self._tokens(sent.request)
+            prompt = sent.prompt
             output = await self._replies.tokens(sent.script, sent.request.options) if sent.script else None
             if not output:
                 output = UNKNOWN_TOKEN * (sent.request.max_tokens - 1)

@@ -21,7 +21,7 @@ from prefixbench.runner.experiment import Arm, Experiment, shipped_configs
 from prefixbench.runner.limits import check_sizes
 from prefixbench.runner.loop import rehearse
 from prefixbench.runner.prediction import DEFAULT_DEVICE
-from prefixbench.workloads import Agent, Logged, Workload
+from prefixbench.workloads import Agent, Command, Logged, Workload
 from prefixbench.workloads.base import Note
 from prefixbench.workloads.copies import filled
 from prefixbench.workloads.logged import USABLE_SHARE
@@ -54,7 +54,7 @@ def first_arm(load: Load, note: Note) -> Arm:
         raise UserError("plan needs to know the model: give --model.")
     if not arm.server.caching:
         raise UserError("With server.caching off there is no reuse to plan for: remove it.")
-    if isinstance(arm.workload, Agent):
+    if isinstance(arm.workload, Agent | Command):
         raise UserError("A live agent has no script to plan for: record it, and give plan the log.")
     return replace(arm, server=arm.server.model_copy(update={"cache_tokens": None, "port": None, "device": device}))
 
