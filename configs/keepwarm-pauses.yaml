@@ -1,5 +1,5 @@
 # From which length of pause does background work pay? Each strategy that has a threshold acts at 2,048 tokens.
-# On a CPU this takes about an hour, so simulate it: prefixbench simulate keepwarm-pauses --fit results/keepwarm
+# On a CPU this takes about an hour, so simulate it, with --fit and a run of the config keepwarm.
 server: {context: 8192}
 workload: {kind: tasks, conversations: 4, tasks: 5, calls: 1, result_tokens: 330, seed: 606}
 summaries: scripted
