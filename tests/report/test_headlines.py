@@ -13,44 +13,38 @@ FOLDERS = sorted(path.parent.name for path in RESULTS.glob("*/run.json"))
 # For each folder of results/, the headline of each of its cases.
 HEADLINES = {
     "cache-pressure-llamacpp": [
-        "Reuse of the cache collapses at 2 conversations at once with a cache of 2,048 tokens, at 3 with a cache "
-        "of 4,096 tokens and at 6 with a cache of 8,192 tokens."
+        "Reuse of the cache collapses at 2 conversations at once with a cache of 2,048 tokens, at 3 with a cache of"
+        " 4,096 tokens and at 6 with a cache of 8,192 tokens."
     ],
     "cache-pressure-llamacpp-simulated": [
-        "Reuse of the cache collapses at 2 conversations at once with a cache of 2,048 tokens, at 3 with a cache "
-        "of 4,096 tokens and at 6 with a cache of 8,192 tokens."
-    ],
-    "cache-pressure-vllm": [
-        "Reuse of the cache collapses at 3 conversations at once with a cache of 2,048 tokens, at 6 with a cache "
-        "of 4,096 tokens and at 12 with a cache of 8,192 tokens."
-    ],
-    "cache-pressure-vllm-simulated": [
-        "Reuse of the cache collapses at 3 conversations at once with a cache of 2,048 tokens, at 6 with a cache "
-        "of 4,096 tokens and at 12 with a cache of 8,192 tokens."
+        "Reuse of the cache collapses at 2 conversations at once with a cache of 2,048 tokens, at 3 with a cache of"
+        " 4,096 tokens and at 6 with a cache of 8,192 tokens."
     ],
     "compaction": ["Only append to the prompt."],
     "compaction-105k": ["Keep warm_compaction, which summarises on top of the cached prompt."],
-    "compaction-real": ["Only append to the prompt."],
     "hybrids": [
         "Only append to the prompt.",
         "Sending the history as one text (text_format) pays with the model weightless and the model weightless-window.",
     ],
     "keepwarm": [
-        "In waiting time, this run cannot tell tokenpilot, summary, keep_last_n and keepwarm from warm_compaction.",
-        "In waiting time, this run cannot tell tokenpilot+prewarm, summary+prewarm, keep_last_n+prewarm and "
-        "keepwarm from warm_compaction+prewarm.",
+        "In waiting time, this run cannot tell summary+prewarm, warm_compaction, keepwarm and tokenpilot+prewarm "
+        "from keep_last_n+prewarm."
+    ],
+    "keepwarm-pauses-simulated": [
+        "Use tokenpilot+prewarm, which shortens tool output, drops finished tasks and keeps the system prompt "
+        "fixed, then fills the cache during pauses.",
         "Use keepwarm, which shortens tool output, and compacts and fills the cache in pauses.",
     ],
     "overview": [
         "Only append to the prompt.",
-        "In waiting time, this run cannot tell tokenpilot and warm_compaction from plain appending (correct).",
+        "Only append to the prompt.",
+        "In uncached tokens, this run cannot tell tokenpilot and warm_compaction from plain appending (correct).",
     ],
+    "repair": ["Only append to the prompt."],
+    "repair-recurrent": ["Only append to the prompt."],
     "routing": ["Send each conversation to one replica (server.routing=sticky)."],
-    "six-modes-llama-cpp-python": ["Only append to the prompt."],
     "six-modes-llamacpp": ["Only append to the prompt."],
     "six-modes-mlx": ["Only append to the prompt."],
-    "six-modes-sglang": ["Only append to the prompt."],
-    "six-modes-vllm": ["Only append to the prompt."],
     "slot-affinity": ["Keep each conversation on one slot (load.pin_slots=true)."],
     "strategies-simulated": ["Use reduce, which shortens long tool output."],
     "tokenpilot-ablation": [
