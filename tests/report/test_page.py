@@ -114,7 +114,7 @@ def test_no_word_breaks_and_no_page_scrolls_sideways(pages, tmp_path):
 
 def test_explain_marks_the_change(pages):
     assert "&lt;b&gt;It is 10:<mark>02</mark>." in pages["explain"]
-    assert "A clock, id or counter changed (volatile_value): with" in pages["explain"]
+    assert "of them: A clock, id or counter changed (volatile_value). Fix:" in pages["explain"]
 
 
 def test_check_and_plan_lead_with_their_answers(pages):

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import add
 from typing import Any, NoReturn, Self
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, Undefined
 from jinja2.sandbox import SandboxedEnvironment
 
 from prefixbench.core.errors import UserError
@@ -33,12 +33,18 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
+@cache
+def _missing(key: str) -> Undefined:
+    """Most messages lack most keys that a template asks for, so each stand-in is made once."""
+    return Undefined(obj={}, name=key)
+
+
 class _Sandbox(SandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Looks a message's key up at once. Jinja would first fail to find an attribute, which is slow."""
         if type(obj) is not dict or attribute in _DICT_ATTRIBUTES:
             return super().getattr(obj, attribute)
-        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return obj[attribute] if attribute in obj else _missing(attribute)
 
 
 class Prompter:

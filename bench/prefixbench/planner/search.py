@@ -22,7 +22,7 @@ WAITS_LONGER = "agents would wait longer"
 MOST_MEMORY_BYTES = 4096 * GIB
 MEMORY_PRECISION = 0.01
 # Each strategy, with the reason why it is never advised, if there is one.
-STRATEGIES = {"repair": None, "log_values": "it drops the time stamps at the start of messages"}
+STRATEGIES = {"repair": None, "log_values": "it can drop text, such as a message's time stamp"}
 
 
 @dataclass(frozen=True)

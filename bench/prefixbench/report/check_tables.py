@@ -103,4 +103,7 @@ def print_check(check: Check) -> None:
         print_table(console, table)
     for line in (*findings(check), *check_words.notes(check)):
         console.print(plain(f"- {line}"))
-    console.print(plain("\n".join(check_words.verdict(check)).strip(), "bold"))
+    verdict, *evidence = check_words.verdict(check)
+    for line in filter(None, evidence):
+        console.print(plain(f"- {line}"))
+    console.print(plain(verdict, "bold"))

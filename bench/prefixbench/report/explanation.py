@@ -46,7 +46,7 @@ def _verdict(explanation: Explanation) -> tuple[str, str]:
     lost = several(sum(finding["tokens_lost"] for finding in findings), "token")
     place = "" if explanation.is_log else f" in {worst['arm']}"
     cause = cause_in_words(worst["cause"])
-    details = f"{cause}: with {worst['tokens_lost']:,} of them{place}, that is the largest cause. Fix: {worst['fix']}"
+    details = f"The largest cause, with {worst['tokens_lost']:,} of them{place}: {cause}. Fix: {worst['fix']}"
     if explanation.gaps:
         details += " Not everything could be judged: see the notes."
     return f"{lost} could have come from the cache, and did not.", details

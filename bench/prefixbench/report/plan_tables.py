@@ -36,9 +36,11 @@ def details(plan: Plan) -> list[str]:
     advised = [_name(option) for option in changes if option.is_advised]
     if advised:
         sentences.append(
-            f"The advice is: {'; '.join(advised)}. Without it, the server holds {several(start.most_agents, 'agent')}, "
-            f"and with {plan.compared_agents:,} it caches {start.cached_pct:.1f}% of the prompts."
+            f"The advice is: {'; '.join(advised)}. With {several(plan.compared_agents, 'agent')}, that takes the "
+            f"cached share from {start.cached_pct:.1f}% to {_advised_option(plan).cached_pct:.1f}%."
         )
+    if advised and start.most_agents != plan.most_agents:
+        sentences.append(f"Without the advice, the server holds {several(start.most_agents, 'agent')}.")
     most = next(point for point in plan.curve if point.agents == plan.most_agents)
     if most.unordered_cached_pct is not None and most.cached_pct - most.unordered_cached_pct > 100 * COLLAPSE_SHARE:
         sentences.append(
@@ -52,7 +54,7 @@ def details(plan: Plan) -> list[str]:
             f"{worst.lost_pct:.1f}% is lost."
         )
     if plan.strategy:
-        sentences.append(f"Put `prefixbench proxy --strategy {plan.strategy}` before the server.")
+        sentences.append(f"Put `prefixbench proxy --url URL --strategy {plan.strategy}` before the server.")
     priced = [option for option in changes if option.price not in (None, NEEDS_ORDER)]
     larger = [option for option in priced if option.most_agents > NOTABLE_GAIN * plan.most_agents]
     if larger:
@@ -101,14 +103,20 @@ def curve_table(plan: Plan) -> Table:
 
 
 def options_table(plan: Plan) -> Table:
-    header = ["Change", "Cache\n(tokens)", "Most\nagents", "Gain", "Cached", "Uncached\ntokens", "Advice"]
+    header = ["Change", "Cache\n(tokens)", "Most\nagents", "Agents\ngained", "Cached", "Uncached\ntokens", "Advice"]
     caption = (
-        "Each change is made on top of the advised ones above it. Cached and uncached tokens, per conversation, "
-        f"are for {several(plan.compared_agents, 'agent')}."
+        "Each change is made on top of the advised ones above it. Cache: of one replica. Most agents: those that fit "
+        "before they cost each other their reuse, however little that is. Cached and uncached tokens, "
+        f"per conversation, are for {several(plan.compared_agents, 'agent')}."
     )
     return Table(
         "What each choice gains", header, list(map(_option_row, plan.candidates)), caption, text_columns=(0, 6)
     )
+
+
+def _advised_option(plan: Plan) -> Option:
+    """Gives the last change that is advised, which includes those before it."""
+    return [option for option in plan.candidates if option.is_advised][-1]
 
 
 def _name(option: Option) -> str:
@@ -119,7 +127,9 @@ def _option_row(option: Option) -> list[str]:
     name = _name(option)
     if option.cached_pct is None:
         return [name, f"{option.capacity_tokens:,}", "0", NOTHING, NOTHING, NOTHING, "does not fit"]
-    advice = "advised" if option.is_advised else ""
+    advice = "advised" if option.is_advised else "no"
+    if option.topic == "start" and not option.is_advised:
+        advice = ""
     if option.price:
         advice = f"no: {option.price}"
     gain = f"{option.gained_agents:+,}" if option.gained_agents else NOTHING
