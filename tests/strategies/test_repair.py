@@ -166,6 +166,15 @@ def test_a_reply_goes_back_with_its_keys_as_the_model_wrote_them():
     assert client.added == [written, tool_result("c", "Saved.")]
 
 
+def test_a_history_in_one_message_gets_its_note_at_the_end():
+    client = Client()
+    for turn in range(1, 5):
+        client.send([prompt(f"Time: 10:0{turn}"), user(LONG * turn)])
+    assert client.sent.messages[0] == prompt("Time: 10:01")
+    assert text_of(client.sent.messages[1]).startswith(LONG * 4)
+    assert text_of(client.sent.messages[1]).endswith("Time: 10:04")
+
+
 def test_images_and_unknown_fields_pass_and_their_changes_are_not_hidden():
     picture = {"role": "user", "content": [IMAGE], "mine": 1}
     client = Client().send([prompt("Time: 1"), *TALK]).send([prompt("Time: 2"), *TALK, NEXT[0], picture])

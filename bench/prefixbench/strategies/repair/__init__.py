@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from prefixbench.core.alignment import fingerprint
-from prefixbench.core.messages import same_json
+from prefixbench.core.messages import same_json, text_of
+from prefixbench.core.prefix import common_prefix
 from prefixbench.core.requests import Reply, Request
 from prefixbench.strategies.base import Host, Strategy
 from prefixbench.strategies.repair.cost import fits_context, uncached_chars
@@ -78,13 +79,23 @@ class Repair(Strategy):
         if not self._held:
             return []
         *earlier, latest = self._held
-        repaired = extended(latest, request)
+        # A note in front of a message that keeps growing would break the very prefix that it is to save.
+        note_goes_last = _has_grown(latest.given, request)
+        repaired = extended(latest, request, note_goes_last)
         if repaired is not None:
             return [] if repaired == request and repaired.tools is request.tools else [(latest, repaired)]
         if _went_on(latest.given, request):
             return []  # the client took something away: the miss is paid, and the prompt is up to date again
-        attempts = [(held, extended(held, request)) for held in reversed(earlier)]
+        attempts = [(held, extended(held, request, note_goes_last)) for held in reversed(earlier)]
         return [(held, attempt) for held, attempt in attempts if attempt is not None]
+
+
+def _has_grown(previous: Request, request: Request) -> bool:
+    """Tells whether the newest message mostly repeats that of the previous request, as a history in one text does."""
+    if len(previous.messages) != len(request.messages):
+        return False
+    before, after = text_of(previous.messages[-1]), text_of(request.messages[-1])
+    return len(after) > len(before) and common_prefix(before, after) > len(before) / 2
 
 
 def _went_on(previous: Request, request: Request) -> bool:

@@ -34,7 +34,7 @@ class Held:
     reply: Reply | None = None
 
 
-def extended(held: Held, request: Request) -> Request | None:
+def extended(held: Held, request: Request, note_goes_last: bool = False) -> Request | None:
     """Gives the held prompt with the request's new messages and a note of its changes, if that is allowed."""
     options = options_difference(held.given, request)
     if options and options.detail is Detail.CACHE_NAMESPACE:
@@ -62,13 +62,13 @@ def extended(held: Held, request: Request) -> Request | None:
         carriers = [index for index, message in enumerate(newer) if message["role"] != "assistant"]
         if not carriers:
             return None
-        newer[carriers[-1]] = _with_note(newer[carriers[-1]], "\n".join(changes.statements))
+        newer[carriers[-1]] = _with_note(newer[carriers[-1]], "\n".join(changes.statements), note_goes_last)
     return replace(request, messages=[*held.sent.messages, *newer], tools=held.sent.tools)
 
 
-def _with_note(message: Message, note: str) -> Message:
+def _with_note(message: Message, note: str, goes_last: bool) -> Message:
     """A user's own words stay last: a model that reads the note last answers the note, and not the question."""
-    if message["role"] == "user":
+    if message["role"] == "user" and not goes_last:
         return with_text(message, before=f"{note}\n[End of update.]\n\n")
     return with_text(message, after=f"\n\n{note}")
 
