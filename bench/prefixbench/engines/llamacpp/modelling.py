@@ -59,10 +59,10 @@ def cached_shape(setup: Setup, usual_type: str = "f16") -> ModelShape:
         if name not in GGUF_BITS:
             raise unknown(f"value of {names[0]}", name, GGUF_BITS)
         bits += GGUF_BITS[name] / 2
-    return stored_shape(with_wide_states(setup.model.shape), bits / 8)
+    return stored_shape(_with_wide_states(setup.model.shape), bits / 8)
 
 
-def with_wide_states(shape: ModelShape) -> ModelShape:
+def _with_wide_states(shape: ModelShape) -> ModelShape:
     """llama.cpp keeps all of a recurrent state in 32 bits."""
     state_bytes = shape.layer_state_bytes + shape.layer_16_bit_state_bytes
     return replace(shape, layer_state_bytes=state_bytes, layer_16_bit_state_bytes=0)
@@ -78,7 +78,6 @@ def llamacpp_cache(
     shape: ModelShape, flags: UserFlags, version: str | None, slots: int, host_cache_mib: int, user_mark: Tokens = ""
 ) -> Modelled:
     """A negative `host_cache_mib` sets no limit. `user_mark` is the tokens that start a user's message."""
-    shape = with_wide_states(shape)
     host_tokens = (host_cache_mib << 20) // saved_token_bytes(shape)
     if host_cache_mib < 0:
         host_tokens = UNLIMITED_TOKENS
